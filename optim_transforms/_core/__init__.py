@@ -1,0 +1,1 @@
+"""Plumbing that every transformation shares: trees, dtypes, settings, checks and sharding."""

@@ -1,0 +1,53 @@
+"""The precision policy: arithmetic and buffers are at least float32."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_transforms._core.types import DType, PyTree
+
+
+def dtype_of(leaf: Any) -> Any:
+    """The dtype of an array, a shape or a Python float; `None` for any other leaf."""
+    if isinstance(leaf, float | complex):
+        return jnp.result_type(leaf)
+    if isinstance(leaf, np.ndarray | np.generic):
+        return jax.dtypes.canonicalize_dtype(leaf.dtype)
+    # A class such as jnp.float32, which a module may hold, has a dtype and is no array.
+    return getattr(leaf, "dtype", None) if hasattr(leaf, "shape") else None
+
+
+def is_floating(leaf: Any) -> bool:
+    """Whether `leaf` holds real or complex floating-point numbers."""
+    dtype = dtype_of(leaf)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_half(leaf: Any) -> bool:
+    """Whether `leaf` is bfloat16 or float16."""
+    return is_floating(leaf) and dtype_of(leaf) in (jnp.bfloat16, jnp.float16)
+
+
+def wider(*dtypes: DType) -> np.dtype:
+    """The narrowest dtype that holds all of `dtypes`."""
+    with jax.numpy_dtype_promotion("standard"):
+        return functools.reduce(jnp.promote_types, dtypes, jnp.dtype(dtypes[0]))
+
+
+def working_dtype(*leaves: Any) -> np.dtype:
+    """The dtype for arithmetic on the floating ones among `leaves`."""
+    dtypes = [dtype_of(leaf) for leaf in leaves if is_floating(leaf)]
+    return wider(jnp.float32, *(dtype for dtype in dtypes if dtype.itemsize >= 4))
+
+
+def scalar_dtype(tree: PyTree) -> np.dtype:
+    """The real dtype for a scalar that all leaves of `tree` share."""
+    return jnp.finfo(working_dtype(*jax.tree.leaves(tree))).dtype
+
+
+def widen_half(tree: PyTree) -> PyTree:
+    """`tree` with its half-precision leaves in float32."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if is_half(x) else x, tree)

@@ -1,0 +1,1 @@
+"""Decides which parameters are matrices for Muon, and along which axes."""

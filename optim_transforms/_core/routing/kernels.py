@@ -1,0 +1,78 @@
+"""The axes of a Flax `kernel` or a Haiku `w` of rank 3 or more, from the leaves around it."""
+
+import collections
+import os
+
+from optim_transforms._core.matrix import Matrix
+from optim_transforms._core.routing import names
+from optim_transforms._core.routing.names import Parts
+
+Shape = tuple[int, ...]
+
+_ATTENTION = ("query", "key", "value", "out")
+_WIDEST_WINDOW = 32  # a vision transformer's largest usual patch
+
+
+class Kernels:
+    """Reads kernels in a tree with the given shapes."""
+
+    def __init__(self, shapes: dict[Parts, Shape]) -> None:
+        self._shapes = shapes
+        self._scopes: dict[Parts, list[Parts]] = collections.defaultdict(list)
+        for parts in shapes:
+            for depth in range(len(parts)):
+                self._scopes[parts[:depth]].append(parts)
+
+    def layout(self, parts: Parts) -> Matrix | None:
+        """The kernel's axes, or `None` if nothing settles them."""
+        rank = len(self._shapes[parts])
+        if self._in_attention(parts):
+            split = rank - 1 if parts[-2] == "out" else rank - 2
+            return Matrix(tuple(range(rank - 3, split)), tuple(range(split, rank)))
+        stacked = self._stacked_axes(parts)
+        if stacked is None:
+            return None
+        return Matrix(tuple(range(stacked, rank - 1)), (rank - 1,))
+
+    def _in_attention(self, parts: Parts) -> bool:
+        if len(parts) < 2 or parts[-2] not in _ATTENTION:
+            return False
+        four = [self._shapes.get((*parts[:-2], name, "kernel"), ()) for name in _ATTENTION]
+        if min(map(len, four)) < 3:
+            return False
+        query, _, value, out = four
+        # Four dense layers with these names, stacked, have the same ranks.
+        out_bias = self._shapes.get((*parts[:-2], "out", "bias"))
+        has_heads = out[-3:-1] == (query[-2], value[-1])
+        return has_heads and (out_bias is None or len(out_bias) == len(out) - 2)
+
+    def _stacked_axes(self, parts: Parts) -> int | None:
+        """How many leading axes are a stack. The last is the outputs, and the rest are inputs."""
+        shape = self._shapes[parts]
+        bias = self._shapes.get((*parts[:-1], "bias" if parts[-1] == "kernel" else "b"))
+        if bias:
+            stacked = len(bias) - 1
+            fits = stacked <= len(shape) - 2 and bias == (*shape[:stacked], shape[-1])
+            return stacked if fits else None
+        if names.is_dense(parts):
+            return len(shape) - 2
+        stacked = max(self._stack_depth(parts[:depth]) for depth in range(len(parts)))
+        rest = shape[stacked:]
+        is_window = len(rest) == 4 and max(rest[:2]) <= _WIDEST_WINDOW
+        is_window = is_window and (rest[0] == rest[1] or 1 in rest[:2])
+        return stacked if len(rest) == 2 or is_window or names.is_convolution(parts) else None
+
+    def _stack_depth(self, scope: Parts) -> int:
+        """How many leading axes all leaves under `scope` share as a stack."""
+        members = self._scopes[scope]
+        shapes = [self._shapes[parts] for parts in members]
+        common = len(os.path.commonprefix(shapes))
+        gains = [len(self._shapes[parts]) - 1 for parts in members if names.is_bias_or_gain(parts)]
+        if gains:
+            return max(min(common, *gains), 0)
+        # With no bias or gain to count axes by, there is only the name. The kernels of a list of
+        # convolutions also share their leading axes, but their paths hold an index.
+        listed = any(parts[len(scope)].isdigit() for parts in members)
+        named = bool(scope) and names.is_stack(scope[-1]) and not listed
+        windows = any(len(shape) == 4 and shape[0] == shape[1] for shape in shapes)
+        return int(named and common > 0 and min(map(len, shapes)) > 2 and not windows)

@@ -1,0 +1,106 @@
+"""Real-valued hyperparameters: a number, a traced scalar or a schedule, behind one interface."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule
+
+
+class Domain(NamedTuple):
+    """The values that a setting may take."""
+
+    description: str
+    contains: Callable[[float], bool]
+
+
+NON_NEGATIVE = Domain("finite and at least 0", lambda value: 0 <= value < math.inf)
+POSITIVE = Domain("finite and above 0", lambda value: 0 < value < math.inf)
+DECAY = Domain("in [0, 1)", lambda value: 0 <= value < 1)
+FRACTION = Domain("in [0, 1]", lambda value: 0 <= value <= 1)
+FINITE = Domain("finite", math.isfinite)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Setting:
+    """A checked hyperparameter. Calling it with the number of steps taken gives its value."""
+
+    name: str
+    source: Any
+    domain: Domain
+
+    def __call__(self, step: Any) -> Scalar:
+        if not callable(self.source):
+            return self.source
+        # Schedules mix an integer step with floats, which strict promotion forbids.
+        with jax.numpy_dtype_promotion("standard"):
+            return _scalar(f"The value of the schedule {self.name}", self.source(step))
+
+    def ahead(self, step: jax.Array) -> Scalar:
+        """The value at the step after `step`."""
+        return self(optax.safe_increment(step))
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether this is a plain 0. An array is never plain: it may be traced the next time."""
+        return isinstance(self.source, float) and self.source == 0
+
+    def check_start(self) -> None:
+        """Checks a schedule's first value. Building an optimizer must not start JAX's backend."""
+        if callable(self.source):
+            # A schedule may pass through 1, as momentum at constant friction does at rate 0.
+            domain = FRACTION if self.domain is DECAY else self.domain
+            _check(f"{self.name} at step 0", self(jnp.zeros((), jnp.int32)), domain)
+
+
+def setting(name: str, value: ScalarOrSchedule, domain: Domain = NON_NEGATIVE) -> Setting:
+    """Checks `value`. A `Setting` passes through, so that errors use the name the user wrote."""
+    if isinstance(value, Setting):
+        return value
+    if callable(value):
+        return Setting(name, value, domain)
+    scalar = _scalar(name, value)
+    _check(name, scalar, domain)
+    return Setting(name, scalar, domain)
+
+
+def number(name: str, value: Any, domain: Domain = NON_NEGATIVE) -> Scalar:
+    """Checks a value that cannot be a schedule."""
+    if callable(value):
+        raise ValueError(f"{name} must be a number, got {value!r}")
+    return setting(name, value, domain).source
+
+
+def cast(value: Scalar, dtype: DType) -> Scalar:
+    """`value` in the real precision of `dtype`. A Python number keeps its double precision."""
+    real = jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).dtype
+    return value.astype(real) if isinstance(value, jax.Array) else value
+
+
+def _scalar(name: str, value: Any) -> Scalar:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    if not isinstance(value, jax.Array | np.ndarray | np.generic) or value.dtype == bool:
+        raise ValueError(f"{name} must be a number, a scalar array or a schedule, got {value!r}")
+    if value.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {value.shape}. Use vmap to sweep.")
+    if value.dtype in (jnp.bfloat16, jnp.float16) or jnp.iscomplexobj(value):
+        raise ValueError(
+            f"{name} must be float32 or float64, got {value.dtype}. Under "
+            "optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."
+        )
+    if not isinstance(value, jax.Array):
+        return float(value)
+    return value
+
+
+def _check(name: str, value: Scalar, domain: Domain) -> None:
+    if not isinstance(value, jax.core.Tracer) and not domain.contains(float(value)):
+        raise ValueError(f"{name} must be {domain.description}, got {value}")

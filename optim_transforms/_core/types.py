@@ -1,0 +1,15 @@
+"""Type aliases."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import optax
+
+PyTree: TypeAlias = Any
+Scalar: TypeAlias = float | jax.Array
+Schedule: TypeAlias = Callable[[Any], Any]
+ScalarOrSchedule: TypeAlias = jax.typing.ArrayLike | Schedule
+DType: TypeAlias = jax.typing.DTypeLike
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+AnyTransformation: TypeAlias = optax.GradientTransformation
