@@ -1,0 +1,1 @@
+"""Transformations of one idea each, which work alone and in `optax.chain`."""

@@ -1,0 +1,85 @@
+"""Blocks that pull the parameters towards zero."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optim_transforms._blocks import rules
+from optim_transforms._core import checks, leaves, masks
+from optim_transforms._core.settings import Setting, setting
+from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
+
+
+def add_decayed_weights(
+    weight_decay: ScalarOrSchedule = 0.0, mask: Any = None, *, cautious: bool = False
+) -> Transformation:
+    """Outputs u + λθ. It goes before the learning rate.
+
+    Last in an optimizer's blocks it is AdamW's decay. First, it is an L2 penalty.
+
+    Args:
+        weight_decay: λ. A plain 0 needs no `params`.
+        mask: A tree of booleans, a prefix of one, or a function from the parameters to either.
+            Only the leaves marked `True` decay.
+        cautious: Decay only the entries where u·θ ≥ 0, which the step shrinks anyway.
+
+    Examples:
+        >>> tx, params = ot.add_decayed_weights(0.5), jnp.array([2.0])
+        >>> print(tx.update(jnp.array([3.0]), tx.init(params), params)[0])
+        [4.]
+    """
+    checks.flags(cautious=cautious)
+
+    def add(update: jax.Array, param: jax.Array, strength: Scalar) -> jax.Array:
+        if cautious:
+            # The product of the values themselves could underflow to zero.
+            agree = jnp.real(jnp.conj(jnp.sign(update)) * jnp.sign(param)) >= 0
+            param = jnp.where(agree, param, 0)
+        return update + strength * param
+
+    return _decay(add, setting("weight_decay", weight_decay), mask)
+
+
+def decoupled_weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Transformation:
+    """Outputs u - rate·θ. It goes after a complete optimizer, in `optax.chain`.
+
+    The decay is then independent of the learning rate, as in the AdamW paper (Loshchilov and
+    Hutter, arXiv 1711.05101).
+
+    Args:
+        rate: The fraction of each parameter to remove at each step.
+        mask: As for `add_decayed_weights`.
+
+    Examples:
+        >>> tx = optax.chain(ot.sgd(0.0), ot.decoupled_weight_decay(0.25))
+        >>> params = jnp.array([2.0])
+        >>> print(tx.update(jnp.array([3.0]), tx.init(params), params)[0])
+        [-0.5]
+    """
+
+    def subtract(update: jax.Array, param: jax.Array, strength: Scalar) -> jax.Array:
+        return update - strength * param
+
+    return _decay(subtract, setting("rate", rate), mask)
+
+
+def _decay(rule: Callable[..., jax.Array], strength: Setting, mask: Any) -> Transformation:
+    masks.check(mask)
+
+    def on_trees(updates: PyTree, params: PyTree, step: jax.Array) -> PyTree:
+        if strength.is_zero:
+            return leaves.map_leaves(lambda leaf: leaf.update, updates, params)
+        leaves.require_params(params, "Weight decay")
+        decays, value = masks.selector(mask, params), strength(step)
+
+        def decay_leaf(leaf: leaves.Leaf) -> jax.Array:
+            if not decays(leaf.name):
+                return leaf.update
+            param = jnp.asarray(leaf.param, leaf.update.dtype)
+            return leaves.apply(rule, leaf.update, param, strength=value)
+
+        return leaves.map_leaves(decay_leaf, updates, params)
+
+    return rules.stepped(on_trees, strength)

@@ -1,0 +1,76 @@
+"""Elementwise arithmetic that stays finite on finite input and never hides a NaN or infinity."""
+
+import jax
+import jax.numpy as jnp
+
+from optim_transforms._core.types import DType, Scalar
+
+
+def abs_square(x: jax.Array) -> jax.Array:
+    """|x|², as a real array."""
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+def saturate(x: jax.Array, dtype: DType) -> jax.Array:
+    """Clips `x`, infinities too, so that 256 of its squares fit in `dtype`: to ±2⁶⁰ in float32."""
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(saturate(x.real, dtype), saturate(x.imag, dtype))
+    limit = 2.0 ** (min(jnp.finfo(dtype).maxexp, jnp.finfo(x.dtype).maxexp) // 2 - 4)
+    return jax.lax.clamp(x.dtype.type(-limit), x, x.dtype.type(limit))
+
+
+def bounded_square(x: jax.Array, dtype: DType) -> jax.Array:
+    """|x|² of the saturated `x`; NaN for an infinity."""
+    return abs_square(keep_non_finite(saturate(x, dtype), x))
+
+
+def keep_non_finite(result: jax.Array, x: jax.Array) -> jax.Array:
+    """`result`, with NaN wherever `x` is not finite."""
+    return result + 0 * x
+
+
+def sign(x: jax.Array) -> jax.Array:
+    """The sign of `x`; NaN for an infinity."""
+    return keep_non_finite(jnp.sign(x), x)
+
+
+def moving_average(average: jax.Array, x: jax.Array, decay: Scalar) -> jax.Array:
+    """decay · average + (1 - decay) · x.
+
+    Near 1, the rounded decay and the rounded 1 - decay do not sum to 1, so the average moves by a
+    fraction of the difference. Near 0 that form would lose a small `x` to a large average.
+    """
+    if isinstance(decay, jax.Array):
+        slow = (decay >= 0.5).astype(decay.dtype)
+        return jnp.maximum(decay, slow) * average + (1 - decay) * (x - slow * average)
+    if decay >= 0.5:
+        return average + (1 - decay) * (x - average)
+    return decay * average + (1 - decay) * x
+
+
+@jax.custom_jvp
+def root(x: jax.Array) -> jax.Array:
+    """√x, with derivative 0 at 0 in place of infinity."""
+    return jnp.sqrt(x)
+
+
+@root.defjvp
+def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    value = root(primals[0])
+    return value, tangents[0] * divide(jnp.full_like(value, 0.5), value)
+
+
+def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
+    """x / divisor for a real divisor, and 0 where that is 0 and `x` is finite."""
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(divide(x.real, divisor), divide(x.imag, divisor))
+    return x / jnp.where(divisor == 0, jnp.inf, divisor)
+
+
+def unit_peak(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """`x` over its largest magnitude along `axes`, so that it can be squared; and that magnitude.
+
+    The magnitude is a constant to differentiation, which is exact for a result that ignores scale.
+    """
+    peak = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), axes, keepdims=True, initial=0)
+    return divide(x, peak), peak

@@ -1,0 +1,1 @@
+"""Recipes: chains of blocks, with no array arithmetic."""

@@ -1,0 +1,207 @@
+"""Muon and its adaptive variants."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optax
+
+from optim_transforms._blocks import matrices as matrix_blocks
+from optim_transforms._blocks.adaptive import scale_by_adam
+from optim_transforms._blocks.branches import divide_by_root
+from optim_transforms._blocks.matrices import Matrices
+from optim_transforms._blocks.moments import first_moment, second_moment
+from optim_transforms._blocks.routed import routed
+from optim_transforms._blocks.scaling import scale_by_rate, scale_by_sign
+from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._core import checks
+from optim_transforms._core.optimizer import finish
+from optim_transforms._core.routing.find import Routing, check_overrides, find_matrices
+from optim_transforms._core.settings import DECAY, setting
+from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
+from optim_transforms._numerics.coefficients import as_table
+
+
+def muon(
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule = 0.95,
+    *,
+    nesterov: bool = True,
+    weight_decay: ScalarOrSchedule = 0.0,
+    scaling: str = "match_adamw",
+    coefficients: Any = None,
+    matrices: Routing | None = None,
+    fallback: AnyTransformation | None = None,
+    mu_dtype: DType | None = None,
+) -> Transformation:
+    """Muon: momentum, orthogonalized, for the hidden matrices; another optimizer for the rest.
+
+    M ← βM + (1-β) G; N = βM + (1-β) G; W ← W - η (s·NS(N) + λW), where NS is `orthogonalize`
+    (Jordan et al., 2024). Pass it the whole model: `find_matrices` picks the matrices.
+
+    Args:
+        learning_rate: η.
+        momentum: β, in [0, 1).
+        nesterov: Without it, N = M.
+        weight_decay: λ, for the matrices only.
+        scaling: `"match_adamw"` sets s = 0.2 √max(inputs, outputs), so that AdamW's η and λ carry
+            over. `"width"` sets s = √max(1, outputs/inputs), as Jordan does.
+        coefficients: The table for `orthogonalize`.
+        matrices: Overrides for `find_matrices`.
+        fallback: A complete optimizer for the other leaves. The default is Adam with the same
+            rate, b1 0.9, b2 0.95 and no decay.
+        mu_dtype: The dtype of M, and of the default fallback's first moment.
+
+    Examples:
+        >>> params = {"kernel": jnp.zeros((25, 25)), "bias": jnp.zeros(25)}
+        >>> grads = {"kernel": 1e6 * jnp.eye(25), "bias": jnp.ones(25)}
+        >>> tx = ot.muon(1.0)
+        >>> updates, _ = tx.update(grads, tx.init(params), params)
+        >>> print(f"{updates['kernel'][0, 0]:.1f} {updates['bias'][0]:.1f}")
+        -0.7 -1.0
+    """
+    checks.choice("scaling", scaling, matrix_blocks.SCALINGS)
+    return _muon_family(
+        learning_rate,
+        _momentum(momentum, nesterov, mu_dtype),
+        lambda found: [matrix_blocks.scale_by_shape(found, scaling)],
+        weight_decay=weight_decay,
+        coefficients=coefficients,
+        matrices=matrices,
+        fallback=_fallback(fallback, learning_rate, mu_dtype),
+    )
+
+
+def adamuon(
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule = 0.95,
+    *,
+    nesterov: bool = True,
+    weight_decay: ScalarOrSchedule = 0.0,
+    coefficients: Any = None,
+    matrices: Routing | None = None,
+    fallback: AnyTransformation | None = None,
+    mu_dtype: DType | None = None,
+    sign: bool = True,
+    eps: ScalarOrSchedule = 1e-8,
+    nu_dtype: DType | None = None,
+) -> Transformation:
+    """AdaMuon: `muon` with a second moment for each entry of the orthogonalized update.
+
+    O = NS(sign(N)); V ← βV + (1-β) O²; the direction is O/(√V + ε), scaled to an RMS of 0.2 in
+    each matrix (arXiv 2507.11005). The other arguments are those of `muon`.
+
+    Args:
+        sign: Without it, O = NS(N).
+        eps: ε.
+        nu_dtype: The dtype of V, and of the default fallback's second moment.
+
+    Examples:
+        >>> tx, grads = ot.adamuon(1.0), jnp.array([[1.0, 2.0], [3.0, -4.0]])
+        >>> print(tx.update(grads, tx.init(grads))[0].round(3))
+        [[-0.2 -0.2]
+         [-0.2  0.2]]
+    """
+    checks.flags(sign=sign)
+    decay = setting("momentum", momentum, DECAY)
+    nu = second_moment(decay, dtype=checks.buffer_dtype("nu_dtype", nu_dtype))
+    return _muon_family(
+        learning_rate,
+        optax.chain(
+            _momentum(decay, nesterov, mu_dtype), scale_by_sign() if sign else optax.identity()
+        ),
+        lambda found: [
+            divide_by_root(optax.identity(), nu, eps=eps),
+            matrix_blocks.scale_to_adam_rms(found),
+        ],
+        weight_decay=weight_decay,
+        coefficients=coefficients,
+        matrices=matrices,
+        fallback=_fallback(fallback, learning_rate, mu_dtype, nu_dtype),
+    )
+
+
+def normuon(
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule = 0.95,
+    *,
+    nesterov: bool = True,
+    weight_decay: ScalarOrSchedule = 0.0,
+    coefficients: Any = None,
+    matrices: Routing | None = None,
+    fallback: AnyTransformation | None = None,
+    mu_dtype: DType | None = None,
+    b2: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+) -> Transformation:
+    """NorMuon: `muon` with one second moment for each output neuron, at almost no extra memory.
+
+    O = NS(N); v ← β₂v + (1-β₂) mean(O²); the direction is O/(√v + ε), scaled to an RMS of 0.2 in
+    each matrix (arXiv 2510.05491). The other arguments are those of `muon`.
+
+    Args:
+        b2: β₂, in [0, 1).
+        eps: ε.
+
+    Examples:
+        >>> print(ot.explain(ot.normuon(1e-3), jnp.zeros((8, 3))).rows[0].bytes)  # mu and nu
+        108
+    """
+    nu = second_moment(setting("b2", b2, DECAY))
+    return _muon_family(
+        learning_rate,
+        _momentum(momentum, nesterov, mu_dtype),
+        lambda found: [
+            divide_by_root(optax.identity(), matrix_blocks.per_neuron(found, nu), eps=eps),
+            matrix_blocks.scale_to_adam_rms(found),
+        ],
+        weight_decay=weight_decay,
+        coefficients=coefficients,
+        matrices=matrices,
+        fallback=_fallback(fallback, learning_rate, mu_dtype),
+    )
+
+
+def _muon_family(
+    learning_rate: ScalarOrSchedule,
+    before: AnyTransformation,
+    after: Callable[[Matrices], Sequence[AnyTransformation]],
+    *,
+    weight_decay: ScalarOrSchedule,
+    coefficients: Any,
+    matrices: Routing | None,
+    fallback: AnyTransformation,
+) -> Transformation:
+    rate, table = setting("learning_rate", learning_rate), as_table("coefficients", coefficients)
+    check_overrides(matrices)
+
+    def for_matrices(found: Matrices) -> Transformation:
+        return optax.chain(
+            before,
+            matrix_blocks.orthogonalize_routed(lambda _: found, table),
+            *after(found),
+            add_decayed_weights(weight_decay),
+            scale_by_rate(rate),
+        )
+
+    return finish(rate, routed(lambda tree: find_matrices(tree, matrices), for_matrices, fallback))
+
+
+def _momentum(decay: ScalarOrSchedule, nesterov: bool, mu_dtype: DType | None) -> Transformation:
+    dtype = checks.buffer_dtype("mu_dtype", mu_dtype)
+    return first_moment(setting("momentum", decay, DECAY), nesterov=nesterov, dtype=dtype)
+
+
+def _fallback(
+    given: AnyTransformation | None,
+    learning_rate: ScalarOrSchedule,
+    mu_dtype: DType | None,
+    nu_dtype: DType | None = None,
+) -> AnyTransformation:
+    if given is not None:
+        checks.transformation("fallback", given)
+        return given
+    # Blocks, not `adam`: with a second OptimizerState, `optax.tree.get` would find two counts.
+    return optax.chain(
+        scale_by_adam(0.9, 0.95, mu_dtype=mu_dtype, nu_dtype=nu_dtype),
+        scale_by_rate(setting("learning_rate", learning_rate)),
+    )
