@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optim_transforms._core import dtypes, paths, settings, sharding
 from optim_transforms._core.types import PyTree, Scalar
@@ -108,7 +109,7 @@ def zero_update(leaf: Leaf) -> PyTree:
 
     def zeros(like: Any) -> jax.Array | None:
         # Python values and random keys in an Equinox module must not be added to.
-        if not isinstance(like, jax.typing.ArrayLike) or not hasattr(like, "dtype"):
+        if not isinstance(like, jax.Array | np.ndarray | np.generic):
             return None
         if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
             return None

@@ -52,6 +52,12 @@ class Setting:
         """Whether this is a plain 0. An array is never plain: it may be traced the next time."""
         return isinstance(self.source, float) and self.source == 0
 
+    @property
+    def may_be_zero(self) -> bool:
+        """Whether this is a constant that is 0, or that is traced and cannot be checked."""
+        is_traced = isinstance(self.source, jax.core.Tracer)
+        return is_traced or (not callable(self.source) and float(self.source) == 0)
+
     def check_start(self) -> None:
         """Checks a schedule's first value. Building an optimizer must not start JAX's backend."""
         if callable(self.source):

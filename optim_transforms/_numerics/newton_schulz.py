@@ -88,7 +88,7 @@ def _between_restarts(table: Table) -> list[Table]:
 
 def _gram_form(x: jax.Array, rows: Table) -> jax.Array:
     """The square Q for which QX is the result of `rows`, from products of square matrices only."""
-    identity = jnp.eye(len(x), dtype=x.dtype)
+    q = identity = jnp.eye(len(x), dtype=x.dtype)
     gram = _symmetric_product(x, x)
     for index, (a, b, c) in enumerate(rows):
         z = a * identity + b * gram + c * _symmetric_product(gram, gram)
@@ -101,7 +101,7 @@ def _gram_form(x: jax.Array, rows: Table) -> jax.Array:
 
 
 def _symmetric_product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """left @ rightᵀ where that is symmetric: only the tiles on and below the diagonal are computed."""
+    """left @ rightᵀ where that is symmetric, from the tiles on and below the diagonal."""
     size = len(left)
     count = max(min(_MOST_TILES, size // _LEAST_TILE), 1)
     edges = [size * index // count for index in range(count + 1)]

@@ -10,12 +10,12 @@ from optim_transforms._blocks.adaptive import scale_by_adam
 from optim_transforms._blocks.branches import divide_by_root
 from optim_transforms._blocks.matrices import Matrices
 from optim_transforms._blocks.moments import first_moment, second_moment
-from optim_transforms._blocks.routed import routed
+from optim_transforms._blocks.routed import matrices_or_fallback
 from optim_transforms._blocks.scaling import scale_by_rate, scale_by_sign
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
 from optim_transforms._core.optimizer import finish
-from optim_transforms._core.routing.find import Routing, check_overrides, find_matrices
+from optim_transforms._core.routing.find import Routing
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
 from optim_transforms._numerics.coefficients import as_table
@@ -172,7 +172,6 @@ def _muon_family(
     fallback: AnyTransformation,
 ) -> Transformation:
     rate, table = setting("learning_rate", learning_rate), as_table("coefficients", coefficients)
-    check_overrides(matrices)
 
     def for_matrices(found: Matrices) -> Transformation:
         return optax.chain(
@@ -183,7 +182,7 @@ def _muon_family(
             scale_by_rate(rate),
         )
 
-    return finish(rate, routed(lambda tree: find_matrices(tree, matrices), for_matrices, fallback))
+    return finish(rate, matrices_or_fallback(matrices, for_matrices, fallback))
 
 
 def _momentum(decay: ScalarOrSchedule, nesterov: bool, mu_dtype: DType | None) -> Transformation:

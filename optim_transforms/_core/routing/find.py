@@ -1,7 +1,6 @@
 """`find_matrices`: the user's overrides first, then names, module types and shapes."""
 
 import fnmatch
-import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -53,7 +52,7 @@ def route(params: PyTree, overrides: Routing | None, *, by_role: bool) -> dict[s
         for name, leaf in leaves.items()
         if dtypes.is_floating(leaf)
     }
-    kernels, shared = Kernels(shapes), len(os.path.commonprefix(list(shapes)))
+    kernels, shared = Kernels(shapes), names.common_length(shapes)
 
     def decide(name: str, leaf: Any, parent: Any) -> Matrix | None:
         if not dtypes.is_floating(leaf):

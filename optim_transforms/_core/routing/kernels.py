@@ -1,7 +1,6 @@
 """The axes of a Flax `kernel` or a Haiku `w` of rank 3 or more, from the leaves around it."""
 
 import collections
-import os
 
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.routing import names
@@ -66,7 +65,7 @@ class Kernels:
         """How many leading axes all leaves under `scope` share as a stack."""
         members = self._scopes[scope]
         shapes = [self._shapes[parts] for parts in members]
-        common = len(os.path.commonprefix(shapes))
+        common = names.common_length(shapes)
         gains = [len(self._shapes[parts]) - 1 for parts in members if names.is_bias_or_gain(parts)]
         if gains:
             return max(min(common, *gains), 0)

@@ -1,6 +1,8 @@
 """What the words in a parameter's path say about it."""
 
+import itertools
 import re
+from collections.abc import Iterable, Sequence
 
 Parts = tuple[str, ...]
 
@@ -20,6 +22,12 @@ _PLAIN = {"weight", "weights", "w", "g", "table"}
 def split(name: str) -> Parts:
     """The parts of a path, which may also be a dotted checkpoint name."""
     return tuple(re.split(r"[/.]", name))
+
+
+def common_length(sequences: Iterable[Sequence[object]]) -> int:
+    """How many leading items all of `sequences` share."""
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def words(part: str) -> list[str]:
