@@ -1,0 +1,1 @@
+"""Tools that show, read and move the state of any transformation."""

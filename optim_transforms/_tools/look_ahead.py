@@ -1,0 +1,57 @@
+"""Recovers Nesterov's parameters from the look-ahead point that a training loop holds."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optim_transforms._core import dtypes, leaves, paths
+from optim_transforms._core.states import LookAheadMomentumState, LookAheadVelocityState
+from optim_transforms._core.types import PyTree
+from optim_transforms._tools import anatomy
+
+
+def actual_params(state: Any, params: PyTree) -> PyTree:
+    """Nesterov's θ, where `params` holds the look-ahead point at which gradients are taken.
+
+    Evaluate or save these; go on training with `params`. It serves `nesterov` and both
+    `sgd(nesterov=True)`s, also inside a chain, a partition or a wrapper, provided that no later
+    stage changes the update. Leaves that another optimizer trains are returned as they are.
+
+    Args:
+        state: The optimizer's state.
+        params: The parameters that go with it.
+
+    Raises:
+        ValueError: The state holds no look-ahead.
+
+    Examples:
+        >>> tx, w = ot.nesterov(0.5, 0.5), jnp.zeros(1)
+        >>> updates, state = tx.update(jnp.array([4.0]), tx.init(w))
+        >>> print(w + updates, ot.actual_params(state, w + updates))
+        [-3.] [-2.]
+    """
+    nodes = [
+        node
+        for node in anatomy.dissect(state, params).walk()
+        if isinstance(node.value, LookAheadMomentumState | LookAheadVelocityState)
+    ]
+    if not nodes:
+        raise ValueError(
+            "state holds no look-ahead point. actual_params serves nesterov and "
+            "sgd(nesterov=True); under other optimizers params are the actual parameters."
+        )
+    actual = paths.named_leaves(params)
+    for node in nodes:
+        (reach,) = jax.tree.leaves(node.value.reach)
+        for name, trace in node.buffers.get("trace", {}).items():
+            if name not in actual or jnp.shape(actual[name]) != trace.shape:
+                raise ValueError(
+                    f"state has {paths.label(name)} with shape {trace.shape}, and params does "
+                    "not. Pass the parameters that this state trains."
+                )
+            working = dtypes.working_dtype(actual[name], trace)
+            arrays = jnp.asarray(actual[name], working), jnp.asarray(trace, working)
+            moved = leaves.apply(lambda p, w, c: p + c * w, *arrays, c=jnp.asarray(reach))
+            actual[name] = moved.astype(dtypes.dtype_of(actual[name]))
+    return paths.replace_leaves(params, actual)

@@ -1,0 +1,1 @@
+"""Wrappers for any transformation, Optax's own included."""

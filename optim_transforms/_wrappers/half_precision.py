@@ -1,0 +1,136 @@
+"""Wrappers that keep small updates of bfloat16 and float16 parameters from being rounded away.
+
+Both run the inner transformation in float32, and return the float32 update that lands exactly on a
+value that the parameter can hold. So `optax.apply_updates` has nothing left to round.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_transforms._core import checks, dtypes, init_context, leaves, paths, protocol, sharding
+from optim_transforms._core.states import CompensatedState, StochasticRoundingState
+from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
+from optim_transforms._numerics import rounding
+
+
+def compensated(tx: AnyTransformation) -> Transformation:
+    """Keeps what rounding drops from each half-precision parameter, and adds it to the next step.
+
+    The run follows the one with float32 master weights, and costs as much: a float32 buffer,
+    `compensation`, for each half-precision leaf. Other leaves pass through.
+
+    Args:
+        tx: A complete optimizer. The wrapper must be the last thing to change the update.
+
+    Examples:
+        >>> tx, w = ot.compensated(ot.sgd(2.0**-10)), jnp.ones(1, jnp.bfloat16)
+        >>> state = tx.init(w)
+        >>> for _ in range(256):
+        ...     updates, state = tx.update(jnp.ones_like(w), state, w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> print(w)
+        [0.75]
+    """
+    checks.transformation("tx", tx)
+
+    def init(params: PyTree) -> CompensatedState:
+        zeros = jax.tree.map(
+            lambda p: sharding.full_like(p, 0, jnp.float32) if dtypes.is_half(p) else None, params
+        )
+        return CompensatedState(zeros, _init(tx, params, "compensated"))
+
+    def update(
+        updates: PyTree, state: CompensatedState, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[PyTree, CompensatedState]:
+        checks.state(state, CompensatedState)
+        starts, kept = _half_params(params), paths.named_leaves(state.compensation)
+        if unmatched := sorted(starts.keys() ^ kept.keys()):
+            raise ValueError(
+                f"{paths.label(unmatched[0])} had another precision when compensated's init "
+                "saw it. Call init with the parameters that update gets, and put compensated "
+                "around the whole optimizer."
+            )
+        exact = {name: start.astype(jnp.float32) + kept[name] for name, start in starts.items()}
+        outputs, steps, inner_state = _update(tx, updates, state.inner_state, params, exact, extra)
+        for name, step in steps.items():
+            start, wanted = starts[name].astype(jnp.float32), step + kept[name]
+            steps[name] = rounding.round_to_nearest(start + wanted, starts[name].dtype) - start
+            kept[name] = sharding.like(wanted - steps[name], kept[name])
+        compensation = paths.replace_leaves(state.compensation, kept)
+        return paths.replace_leaves(outputs, steps), CompensatedState(compensation, inner_state)
+
+    return protocol.transformation(init, update)
+
+
+def stochastically_rounded(tx: AnyTransformation, *, seed: int = 0) -> Transformation:
+    """Rounds each new half-precision parameter up with probability equal to the fraction dropped.
+
+    That is right on average, with no extra buffer. The bits depend only on the seed, the step and
+    the entry, so replicas stay equal and a restored state continues exactly. Other leaves pass
+    through.
+
+    Args:
+        tx: A complete optimizer. The wrapper must be the last thing to change the update.
+        seed: Picks the bits.
+
+    Examples:
+        >>> tx, w = ot.stochastically_rounded(ot.sgd(0.001)), jnp.ones(100_000, jnp.bfloat16)
+        >>> updates, _ = tx.update(jnp.ones_like(w), tx.init(w), w)
+        >>> print(f"{optax.apply_updates(w, updates).mean(dtype=jnp.float32):.3f}")
+        0.999
+    """
+    checks.transformation("tx", tx)
+    checks.integer("seed", seed, least=0, traceable=True)
+
+    def init(params: PyTree) -> StochasticRoundingState:
+        inner_state = _init(tx, params, "stochastically_rounded")
+        return StochasticRoundingState(init_context.first_step(), inner_state)
+
+    def update(
+        updates: PyTree, state: StochasticRoundingState, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[PyTree, StochasticRoundingState]:
+        checks.state(state, StochasticRoundingState)
+        starts = _half_params(params)
+        wide = dtypes.widen_half(starts)
+        outputs, steps, inner_state = _update(tx, updates, state.inner_state, params, wide, extra)
+        for name, step in steps.items():
+            bits = rounding.random_bits(step.shape, seed, paths.fingerprint(name), state.step)
+            end = rounding.round_stochastically(wide[name] + step, bits, starts[name].dtype)
+            steps[name] = end - wide[name]
+        new_state = StochasticRoundingState(optax.safe_increment(state.step), inner_state)
+        return paths.replace_leaves(outputs, steps), new_state
+
+    return protocol.transformation(init, update)
+
+
+def _half_params(params: PyTree) -> dict[str, jax.Array]:
+    leaves.require_params(params, "A rounding wrapper")
+    return {n: jnp.asarray(p) for n, p in paths.named_leaves(params).items() if dtypes.is_half(p)}
+
+
+def _init(tx: AnyTransformation, params: PyTree, wrapper: str) -> Any:
+    init_context.announce("rounding", dict.fromkeys(_half_params(params), wrapper))
+    return tx.init(dtypes.widen_half(params))
+
+
+def _update(
+    tx: AnyTransformation,
+    updates: PyTree,
+    state: Any,
+    params: PyTree,
+    wide: dict[str, jax.Array],
+    extra: dict[str, Any],
+) -> tuple[PyTree, dict[str, jax.Array], Any]:
+    """Runs `tx` with `wide` for the half-precision leaves. Also returns their steps, by name."""
+    aligned, _ = leaves.align(updates, params)
+    gradients = {x.name: x.update for x in aligned if x.name in wide and x.update is not None}
+    outputs, state = optax.with_extra_args_support(tx).update(
+        paths.replace_leaves(updates, gradients), state, paths.replace_leaves(params, wide), **extra
+    )
+    steps = {
+        n: u.astype(jnp.float32) for n, u in paths.named_leaves(outputs).items() if n in gradients
+    }
+    return outputs, steps, state
