@@ -1,0 +1,90 @@
+"""Composable optimizers for JAX, each an Optax `GradientTransformation`.
+
+The public interface is the names exported here and in `optim_transforms.pytorch`.
+"""
+
+from optim_transforms import pytorch
+from optim_transforms._blocks.adaptive import scale_by_adam, scale_by_rms, scale_by_rss
+from optim_transforms._blocks.bias import bias_correction
+from optim_transforms._blocks.branches import divide_by_root, parallel
+from optim_transforms._blocks.curvature import scale_by_inverse_fisher, scale_by_inverse_hessian
+from optim_transforms._blocks.matrices import orthogonalize
+from optim_transforms._blocks.moments import (
+    first_moment,
+    running_max,
+    second_moment,
+    sum_of_squares,
+)
+from optim_transforms._blocks.momentum import momentum
+from optim_transforms._blocks.weight_decay import add_decayed_weights, decoupled_weight_decay
+from optim_transforms._core.matrix import Matrix
+from optim_transforms._core.optimizer import make_optimizer
+from optim_transforms._core.routing.find import find_matrices
+from optim_transforms._core.states import OptimizerState
+from optim_transforms._numerics.coefficients import polar_express
+from optim_transforms._optimizers.adaptive import adagrad, adam, adamw, nadam, rmsprop
+from optim_transforms._optimizers.descent import (
+    heavy_ball,
+    langevin,
+    leapfrog,
+    nesterov,
+    sgd,
+    sign_sgd,
+)
+from optim_transforms._optimizers.muon import adamuon, muon, normuon
+from optim_transforms._optimizers.second_order import natural_gradient, newton
+from optim_transforms._tools.explanation import Explanation, explain
+from optim_transforms._tools.look_ahead import actual_params
+from optim_transforms._tools.schedules import momentum_at_constant_friction
+from optim_transforms._tools.transfer import transfer_state
+from optim_transforms._wrappers.accumulation import accumulate
+from optim_transforms._wrappers.half_precision import compensated, stochastically_rounded
+
+__all__ = [
+    "Explanation",
+    "Matrix",
+    "OptimizerState",
+    "accumulate",
+    "actual_params",
+    "adagrad",
+    "adam",
+    "adamuon",
+    "adamw",
+    "add_decayed_weights",
+    "bias_correction",
+    "compensated",
+    "decoupled_weight_decay",
+    "divide_by_root",
+    "explain",
+    "find_matrices",
+    "first_moment",
+    "heavy_ball",
+    "langevin",
+    "leapfrog",
+    "make_optimizer",
+    "momentum",
+    "momentum_at_constant_friction",
+    "muon",
+    "nadam",
+    "natural_gradient",
+    "nesterov",
+    "newton",
+    "normuon",
+    "orthogonalize",
+    "parallel",
+    "polar_express",
+    "pytorch",
+    "rmsprop",
+    "running_max",
+    "scale_by_adam",
+    "scale_by_inverse_fisher",
+    "scale_by_inverse_hessian",
+    "scale_by_rms",
+    "scale_by_rss",
+    "second_moment",
+    "sgd",
+    "sign_sgd",
+    "stochastically_rounded",
+    "sum_of_squares",
+    "transfer_state",
+]

@@ -1,0 +1,21 @@
+"""PyTorch's optimizers and their states, step for step. This package never imports torch.
+
+Each optimizer takes the arguments and defaults of its `torch.optim` class, less `params` and the
+switches that only pick an implementation. Any real-valued setting may be a schedule.
+"""
+
+from optim_transforms.pytorch._import_state import import_state
+from optim_transforms.pytorch._one_cycle import one_cycle
+from optim_transforms.pytorch._optimizers import adagrad, adam, adamw, muon, nadam, rmsprop, sgd
+
+__all__ = [
+    "adagrad",
+    "adam",
+    "adamw",
+    "import_state",
+    "muon",
+    "nadam",
+    "one_cycle",
+    "rmsprop",
+    "sgd",
+]

@@ -1,0 +1,85 @@
+"""Runs the user's conversion of weights on buffers, which frozen parameters do not have."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from optim_transforms._core import paths
+from optim_transforms._core.types import PyTree
+
+Convert = Callable[[dict[str, np.ndarray]], PyTree]
+
+# Even bfloat16 holds every digit exactly, should the conversion cast to it.
+_BASE = 128
+
+
+class _Absent:
+    """Stands for an array of unknown shape: whatever is done to it gives itself."""
+
+    def __getattr__(self, name: str) -> "_Absent":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def _itself(self, *args: Any, **kwargs: Any) -> "_Absent":
+        return self
+
+    __call__ = __getitem__ = __array_function__ = __array_ufunc__ = _itself
+
+    def __iter__(self) -> Any:
+        raise TypeError("a parameter with no state has no shape to iterate over")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return np.array(np.nan)
+
+
+class _Arrays(dict[str, Any]):
+    def __missing__(self, name: str) -> _Absent:
+        return _Absent()
+
+
+def run(convert: Convert, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str, Any]:
+    """The converted leaves, by path. Those of `names` that are not in `arrays` give nonsense."""
+    try:
+        return paths.named_leaves(convert(_Arrays(dict.fromkeys(names, _Absent()) | dict(arrays))))
+    except Exception as error:
+        raise ValueError(
+            f"convert failed on the optimizer's buffers: {error!r}. Check names against the "
+            "optimizer's order of parameters. A frozen parameter has no buffer, so convert should "
+            "not need its shape."
+        ) from error
+
+
+def origins(
+    convert: Convert, shapes: Mapping[str, tuple[int, ...]], names: Sequence[str]
+) -> dict[str, list[str]]:
+    """The PyTorch names behind each converted leaf, found by converting arrays of name numbers.
+
+    A leaf that takes anything from outside `shapes` is left out.
+    """
+    order = list(shapes)
+    places = [1]
+    while places[-1] * _BASE < len(order):
+        places.append(places[-1] * _BASE)
+    probes = [
+        run(
+            convert,
+            {n: np.full(shapes[n], i // place % _BASE + 1, "float32") for i, n in enumerate(order)},
+            names,
+        )
+        for place in places
+    ]
+    found = {}
+    for path in probes[0]:
+        digits = [np.real(np.asarray(probe[path])).astype(np.float32) - 1 for probe in probes]
+        numbers = np.unique(sum(place * d for place, d in zip(places, digits, strict=True)))
+        if np.isnan(numbers).any() or not numbers.size:
+            continue
+        if not np.isin(numbers, np.arange(len(order))).all():
+            raise ValueError(
+                f"convert changes the values of {paths.label(path)}, which would corrupt its "
+                "buffers. It may only rename, transpose, reshape, split and join arrays."
+            )
+        found[path] = [order[int(number)] for number in numbers]
+    return found

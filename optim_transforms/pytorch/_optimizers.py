@@ -1,0 +1,266 @@
+"""The optimizers of `torch.optim`, as chains of our blocks."""
+
+from typing import Any
+
+import optax
+
+from optim_transforms._blocks import bias
+from optim_transforms._blocks import matrices as matrix_blocks
+from optim_transforms._blocks.adaptive import scale_by_rms
+from optim_transforms._blocks.branches import divide_by_root
+from optim_transforms._blocks.moments import (
+    first_moment,
+    running_max,
+    second_moment,
+    sum_of_squares,
+)
+from optim_transforms._blocks.momentum import look_ahead, pytorch_momentum
+from optim_transforms._blocks.routed import all_matrices
+from optim_transforms._blocks.scaling import scale_by
+from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._core import checks
+from optim_transforms._core.optimizer import finish, make_optimizer
+from optim_transforms._core.routing.find import Routing
+from optim_transforms._core.settings import DECAY, FRACTION, Setting, cast, setting
+from optim_transforms._core.types import Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._numerics.coefficients import as_table
+from optim_transforms.pytorch._conventions import (
+    componentwise,
+    gradient,
+    labelled,
+    real_step,
+    split_betas,
+)
+
+Betas = tuple[ScalarOrSchedule, ScalarOrSchedule]
+
+_SCALINGS = {None: "width", "original": "width", "match_rms_adamw": "match_adamw"}
+
+
+def sgd(
+    lr: ScalarOrSchedule = 1e-3,
+    momentum: ScalarOrSchedule = 0,
+    dampening: ScalarOrSchedule = 0,
+    weight_decay: ScalarOrSchedule = 0,
+    nesterov: bool = False,
+    *,
+    maximize: bool = False,
+) -> Transformation:
+    """`torch.optim.SGD`. The first step is not dampened, and a plain 0 momentum keeps no buffer.
+
+    Examples:
+        >>> tx = ot.pytorch.sgd(0.5, momentum=0.9, dampening=0.5)
+        >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
+        [-2.]
+    """
+    rate, decay = setting("lr", lr), setting("momentum", momentum, DECAY)
+    damp = setting("dampening", dampening, FRACTION)
+    checks.nesterov(nesterov, has_momentum=not decay.is_zero)
+    first = gradient(maximize, weight_decay)
+    if not nesterov:
+        blocks = [] if decay.is_zero else [pytorch_momentum(decay, damp)]
+        return labelled("SGD", make_optimizer(rate, first, *blocks))
+    if not damp.may_be_zero:
+        raise ValueError(f"nesterov=True needs dampening=0, as in PyTorch, got {dampening!r}")
+    step = look_ahead(rate, decay, "pytorch", pause_at_zero=True)
+    return labelled("SGD", finish(rate, first, step))
+
+
+def adagrad(
+    lr: ScalarOrSchedule = 1e-2,
+    lr_decay: ScalarOrSchedule = 0,
+    weight_decay: ScalarOrSchedule = 0,
+    initial_accumulator_value: ScalarOrSchedule = 0,
+    eps: ScalarOrSchedule = 1e-10,
+    *,
+    maximize: bool = False,
+) -> Transformation:
+    """`torch.optim.Adagrad`. Step t has the rate lr / (1 + (t-1) lr_decay).
+
+    Examples:
+        >>> tx = ot.pytorch.adagrad(0.5)
+        >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
+        [-0.5]
+    """
+    slowing = setting("lr_decay", lr_decay)
+    total = sum_of_squares(initial=setting("initial_accumulator_value", initial_accumulator_value))
+
+    def slowdown(step: Any) -> Scalar:
+        return 1 / (1 + real_step(step) * cast(slowing(step), float))
+
+    tx = make_optimizer(
+        setting("lr", lr),
+        gradient(maximize, weight_decay),
+        componentwise(divide_by_root(optax.identity(), total, eps=eps)),
+        scale_by(setting("1 / (1 + step * lr_decay)", slowdown)),
+    )
+    return labelled("Adagrad", tx)
+
+
+def rmsprop(
+    lr: ScalarOrSchedule = 1e-2,
+    alpha: ScalarOrSchedule = 0.99,
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 0,
+    momentum: ScalarOrSchedule = 0,
+    centered: bool = False,
+    maximize: bool = False,
+) -> Transformation:
+    """`torch.optim.RMSprop`. Its eps is outside the root, and its rate outside the momentum.
+
+    Where rounding makes PyTorch's centered variance negative, and its step NaN, this takes 0.
+
+    Examples:
+        >>> tx = ot.pytorch.rmsprop(0.5, alpha=0.75)
+        >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
+        [-1.]
+    """
+    decay = setting("momentum", momentum, DECAY)
+    scale = scale_by_rms(setting("alpha", alpha, DECAY), eps, eps_in_sqrt=False, centered=centered)
+    blocks = [] if decay.is_zero else [pytorch_momentum(decay, setting("dampening", 0))]
+    first = gradient(maximize, weight_decay)
+    tx = make_optimizer(setting("lr", lr), first, componentwise(optax.chain(scale, *blocks)))
+    return labelled("RMSprop", tx)
+
+
+def adam(
+    lr: ScalarOrSchedule = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 0,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    decoupled_weight_decay: bool = False,
+) -> Transformation:
+    """`torch.optim.Adam`. The bias correction is 1 - βₜᵗ, and AMSGrad's maximum comes before it.
+
+    Examples:
+        >>> tx = ot.pytorch.adam(0.5, maximize=True)
+        >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0].round(4))
+        [0.5]
+    """
+    checks.flags(amsgrad=amsgrad)
+    b1, b2 = split_betas(betas)
+    maximum = [running_max()] if amsgrad else []
+    scale = divide_by_root(
+        optax.chain(first_moment(b1), bias.power_correction(b1)),
+        optax.chain(second_moment(b2), *maximum, bias.power_correction(b2)),
+        eps=eps,
+    )
+    return labelled("Adam", _decayed(lr, scale, weight_decay, decoupled_weight_decay, maximize))
+
+
+def adamw(
+    lr: ScalarOrSchedule = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 1e-2,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+) -> Transformation:
+    """`torch.optim.AdamW`. Its default weight decay is 100 times Optax's.
+
+    Examples:
+        >>> tx, params = ot.pytorch.adamw(1.0), jnp.array([100.0])
+        >>> print(tx.update(jnp.zeros(1), tx.init(params), params)[0])
+        [-1.]
+    """
+    return adam(
+        lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True
+    )
+
+
+def nadam(
+    lr: ScalarOrSchedule = 2e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 0,
+    momentum_decay: ScalarOrSchedule = 4e-3,
+    decoupled_weight_decay: bool = False,
+    *,
+    maximize: bool = False,
+) -> Transformation:
+    """`torch.optim.NAdam`. Its look-ahead ramps up as β₁ (1 - ½ · 0.96^(t · momentum_decay)).
+
+    Examples:
+        >>> tx = ot.pytorch.nadam(1.0)
+        >>> print(f"{tx.update(jnp.array(4.0), tx.init(jnp.zeros(())))[0]:.3f}")
+        -1.056
+    """
+    (b1, b2), pace = split_betas(betas), setting("momentum_decay", momentum_decay)
+
+    def ramp(ahead: int) -> Setting:
+        # PyTorch knows only the present settings, and uses them for the next step too.
+        def value(step: Any) -> Scalar:
+            exponent = (real_step(step) + ahead) * cast(pace(step), float)
+            return cast(b1(step), float) * (1 - 0.5 * 0.96**exponent)
+
+        return setting("betas[0]", value, DECAY)
+
+    scale = divide_by_root(
+        bias.look_ahead_correction(first_moment(b1), ramp(1), ramp(2)),
+        optax.chain(second_moment(b2), bias.power_correction(b2)),
+        eps=eps,
+    )
+    return labelled("NAdam", _decayed(lr, scale, weight_decay, decoupled_weight_decay, maximize))
+
+
+def muon(
+    lr: ScalarOrSchedule = 1e-3,
+    weight_decay: ScalarOrSchedule = 0.1,
+    momentum: ScalarOrSchedule = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    eps: ScalarOrSchedule = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+    *,
+    matrices: Routing | None = None,
+) -> Transformation:
+    """`torch.optim.Muon`, less the error of its bfloat16 iteration.
+
+    As in PyTorch there is no fallback: every leaf of rank 2 is a matrix, and a leaf that is no
+    matrix is refused, so give those to another optimizer with `optax.partition`. The axes are those
+    of `find_matrices`. For weights kept in PyTorch's (out, in) layout in plain containers, pass
+    `matrices={"*": Matrix(inputs=(1,), outputs=(0,))}`.
+
+    Examples:
+        >>> tx, params = ot.pytorch.muon(1.0), jnp.zeros((25, 25))
+        >>> print(f"{tx.update(jnp.eye(25), tx.init(params), params)[0][0, 0]:.1f}")
+        -0.7
+    """
+    checks.choice("adjust_lr_fn", adjust_lr_fn, _SCALINGS)
+    checks.integer("ns_steps", ns_steps, least=1)
+    table = as_table("ns_coefficients", [ns_coefficients]) * ns_steps
+    least_norm = setting("eps", eps)
+
+    def for_matrices(found: matrix_blocks.Matrices) -> Transformation:
+        return optax.chain(
+            first_moment(setting("momentum", momentum, DECAY), nesterov=nesterov),
+            matrix_blocks.orthogonalize_routed(lambda _: found, table, least_norm),
+            matrix_blocks.scale_by_shape(found, _SCALINGS[adjust_lr_fn]),
+        )
+
+    tx = make_optimizer(
+        setting("lr", lr), all_matrices(matrices, for_matrices), add_decayed_weights(weight_decay)
+    )
+    return labelled("Muon", tx)
+
+
+def _decayed(
+    lr: ScalarOrSchedule,
+    scale: Transformation,
+    weight_decay: ScalarOrSchedule,
+    decoupled: bool,
+    maximize: bool,
+) -> Transformation:
+    checks.flags(decoupled_weight_decay=decoupled)
+    before, after = (0, weight_decay) if decoupled else (weight_decay, 0)
+    return make_optimizer(
+        setting("lr", lr),
+        gradient(maximize, before),
+        componentwise(scale),
+        add_decayed_weights(after),
+    )
