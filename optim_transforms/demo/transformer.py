@@ -1,0 +1,65 @@
+"""A small byte-level transformer in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optim_transforms._core.types import PyTree
+
+BYTES, CONTEXT, WIDTH, HEADS, LAYERS = 256, 32, 96, 3, 2
+
+
+def init(seed: int) -> PyTree:
+    """Random parameters. Their names are all that Muon needs to find the hidden matrices."""
+    rng = np.random.default_rng(seed)
+
+    def normal(rows: int, columns: int, scale: float) -> np.ndarray:
+        return scale * rng.standard_normal((rows, columns), np.float32)
+
+    def dense(inputs: int, outputs: int) -> np.ndarray:
+        return normal(inputs, outputs, 0.5 * inputs**-0.5)
+
+    def layer() -> PyTree:
+        return {
+            "attention_norm": np.ones(WIDTH, np.float32),
+            **{name: dense(WIDTH, WIDTH) for name in ("query", "key", "value", "out")},
+            "mlp_norm": np.ones(WIDTH, np.float32),
+            "up": dense(WIDTH, 4 * WIDTH),
+            "down": dense(4 * WIDTH, WIDTH),
+        }
+
+    params = {
+        "embedding": normal(BYTES, WIDTH, 0.1),
+        "pos_embedding": normal(CONTEXT, WIDTH, 0.1),
+        "layers": [layer() for _ in range(LAYERS)],
+        "final_norm": np.ones(WIDTH, np.float32),
+        "head": dense(WIDTH, BYTES),
+    }
+    return jax.tree.map(jnp.array, params)
+
+
+def loss(params: PyTree, windows: jax.Array) -> jax.Array:
+    """The cross-entropy of each next byte, in nats. It computes in float32 for any parameters."""
+    params = optax.tree.cast(params, jnp.float32)
+    x = params["embedding"][windows[:, :-1]] + params["pos_embedding"][None]
+    x = x.reshape(-1, WIDTH)
+    for layer in params["layers"]:
+        x += _attend(layer, _norm(x, layer["attention_norm"]))
+        x += jax.nn.relu(_norm(x, layer["mlp_norm"]) @ layer["up"]) @ layer["down"]
+    logits = _norm(x, params["final_norm"]) @ params["head"]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:].ravel()).mean()
+
+
+def _norm(x: jax.Array, gain: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * gain[None]
+
+
+def _attend(layer: PyTree, x: jax.Array) -> jax.Array:
+    query, key, value = (
+        (x @ layer[name]).reshape(-1, CONTEXT, HEADS, WIDTH // HEADS).swapaxes(1, 2)
+        for name in ("query", "key", "value")
+    )
+    scores = query @ key.mT * (WIDTH // HEADS) ** -0.5
+    weights = jax.nn.softmax(jnp.where(jnp.tri(CONTEXT, dtype=bool)[None, None], scores, -jnp.inf))
+    return (weights @ value).swapaxes(1, 2).reshape(x.shape) @ layer["out"]
