@@ -39,11 +39,15 @@ def like(array: jax.Array, reference: Any) -> jax.Array:
 
 
 def replicated(array: jax.Array) -> jax.Array:
-    """`array`, whole on every device of its Explicit mesh, so that it can take any shape."""
+    """`array`, whole on every device of its mesh, so that it can take any shape."""
     mesh = mesh_of(array)
-    if mesh is None or not mesh.explicit_axes:
+    if mesh is None:
         return array
-    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec()))
+    whole = NamedSharding(mesh, PartitionSpec())
+    if mesh.explicit_axes:
+        return jax.sharding.reshard(array, whole)
+    is_traced = isinstance(array, jax.core.Tracer)
+    return jax.lax.with_sharding_constraint(array, whole) if is_traced else array
 
 
 def full_like(reference: Any, value: Scalar, dtype: DType) -> jax.Array:
@@ -82,7 +86,7 @@ def _place_traced(state: PyTree, arrays: list[jax.Array]) -> PyTree:
     def tie(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array) or leaf.ndim or leaf.dtype != jnp.int32:
             return leaf
-        return jnp.where(False, jnp.any(anchor == 0), leaf)
+        return jnp.where(False, jnp.any(anchor == 0).astype(jnp.int32), leaf)
 
     return jax.tree.map(tie, state)
 

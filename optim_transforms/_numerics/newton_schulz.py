@@ -1,11 +1,11 @@
-"""The Newton-Schulz iteration on a stack of matrices, with one path for CPUs and one for the rest.
+"""The Newton-Schulz iteration on a stack of matrices, with a path for each platform.
 
 From X = N/‖N‖, each row (a, b, c) of a table sets A = XXᵀ and X ← aX + (bA + cA²)X. Every product
 states its precision, because accelerators multiply float32 in less by default.
 """
 
-import functools
 import itertools
+import math
 from collections.abc import Callable
 
 import jax
@@ -14,8 +14,12 @@ import jax.numpy as jnp
 from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.coefficients import Table
 
+Product = Callable[[jax.Array, jax.Array], jax.Array]
+
 # Errors in the Gram matrix grow by the product of the rows' a². The default table reaches 2.4e5.
 _MOST_GROWTH = 3e5
+# The product of the rows' a up to which Q may be treated as symmetric: two default rows.
+_SMALL_GAIN = 12
 # The Gram form saves work on matrices that are at least this many times as wide as they are tall.
 _GRAM_ASPECT = 1.5
 # A symmetric product is cut into at most this many tiles a side, each at least this large.
@@ -25,9 +29,9 @@ _MOST_TILES, _LEAST_TILE = 4, 128
 def newton_schulz(stack: jax.Array, least_norm: jax.Array | None, table: Table) -> jax.Array:
     """Iterates on each matrix, after dividing it by its norm or by `least_norm` if that is more."""
     return jax.lax.platform_dependent(
-        stack,
-        cpu=functools.partial(on_cpu, least_norm=least_norm, table=table),
-        default=functools.partial(on_accelerator, least_norm=least_norm, table=table),
+        cpu=lambda: on_cpu(stack, least_norm, table),
+        tpu=lambda: on_accelerator(stack, least_norm, table, three_pass_product),
+        default=lambda: on_accelerator(stack, least_norm, table, float16_product),
     )
 
 
@@ -47,12 +51,14 @@ def on_cpu(stack: jax.Array, least_norm: jax.Array | None, table: Table) -> jax.
     return jax.lax.fori_loop(0, len(stack), replace, stack)
 
 
-def on_accelerator(stack: jax.Array, least_norm: jax.Array | None, table: Table) -> jax.Array:
-    """The whole stack at once. Float32 products take bfloat16 operands; X stays float32.
+def on_accelerator(
+    stack: jax.Array, least_norm: jax.Array | None, table: Table, fast_product: Product
+) -> jax.Array:
+    """The whole stack at once. Float32 takes `fast_product`, and X stays float32.
 
-    The Gram form is not used here, because it diverges with such operands.
+    The Gram form is not used here, because it diverges with short operands.
     """
-    product = _fast_product if stack.dtype == jnp.float32 else _product
+    product = fast_product if stack.dtype == jnp.float32 else _product
 
     def iterate(x: jax.Array) -> jax.Array:
         for a, b, c in table:
@@ -92,9 +98,10 @@ def _gram_form(x: jax.Array, rows: Table) -> jax.Array:
     gram = _symmetric_product(x, x)
     for index, (a, b, c) in enumerate(rows):
         z = a * identity + b * gram + c * _symmetric_product(gram, gram)
-        # The order matters, and so does the whole product: Z and Q commute only in exact
-        # arithmetic, and QZ would carry Q's large values on the null space into the result.
-        q = z if index == 0 else _product(z, q)
+        # Z and Q commute only in exact arithmetic. In QZ, and so in a mirrored ZQ, Q's values on
+        # the null space multiply Z's errors, which is harmless only while those values are small.
+        is_small = math.prod(abs(row[0]) for row in rows[:index]) < _SMALL_GAIN
+        q = z if index == 0 else _symmetric_product(z, q) if is_small else _product(z, q)
         if index < len(rows) - 1:
             gram = _symmetric_product(_symmetric_product(z, gram), z)
     return q
@@ -123,10 +130,18 @@ def _product(left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
 
 
-def _fast_product(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.matmul(
-        left.astype(jnp.bfloat16),
-        right.astype(jnp.bfloat16),
-        precision=jax.lax.Precision.DEFAULT,
-        preferred_element_type=jnp.float32,
-    )
+def float16_product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """For GPUs: float16 operands, summed in float32.
+
+    bfloat16 would be as fast, but its errors reach 3% with the default table and 10% with Polar
+    Express. The iteration needs little range, and a shift keeps small entries off the subnormals.
+    """
+    shift = 2.0**8
+    operands = ((shift * x).astype(jnp.float16) for x in (left, right))
+    precision = jax.lax.Precision.DEFAULT
+    return jnp.matmul(*operands, precision=precision, preferred_element_type=jnp.float32) / shift**2
+
+
+def three_pass_product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """For TPUs, which have no float16: each operand as the sum of two bfloat16 parts."""
+    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGH)

@@ -59,4 +59,5 @@ def ravel(x: Vector) -> jax.Array:
 def unravel(flat: jax.Array, like: Vector) -> Vector:
     """Undoes `ravel(like)`."""
     pieces = jax.lax.split(flat, [a.size for a in like])
-    return [sharding.like(p.reshape(a.shape), a) for p, a in zip(pieces, like, strict=True)]
+    pairs = zip(pieces, like, strict=True)
+    return [sharding.like(sharding.replicated(p.reshape(a.shape)), a) for p, a in pairs]

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except ModuleNotFoundError as error:
         parser.error(f'{error.name} is missing. In the checkout, run: pip install ".[demo]"')
 
-    results = []
+    results: list[display.Result] = []
     for title, recipe, rate in (CONTENDERS[name] for name in names):
         trainer, params = training.Trainer(recipe, corpus, args.steps), transformer.init(args.seed)
         state_bytes = ot.explain(trainer.optimizer(rate), params).total_bytes

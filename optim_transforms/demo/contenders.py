@@ -16,14 +16,14 @@ class Contender(NamedTuple):
 
 
 CONTENDERS = {
-    "sgd": Contender("Nesterov SGD", partial(ot.sgd, momentum=0.9, nesterov=True), 0.2),
-    "sign_sgd": Contender("Sign descent", ot.sign_sgd, 0.003),
-    "adagrad": Contender("AdaGrad", partial(ot.adagrad, initial_accumulator_value=0.0), 0.05),
+    "sgd": Contender("Nesterov SGD", partial(ot.sgd, momentum=0.9, nesterov=True), 0.256),
+    "sign_sgd": Contender("Sign descent", ot.sign_sgd, 0.004),
+    "adagrad": Contender("AdaGrad", partial(ot.adagrad, initial_accumulator_value=0.0), 0.032),
     "rmsprop": Contender("RMSProp", ot.rmsprop, 0.004),
-    "adamw": Contender("AdamW", partial(ot.adamw, b2=0.95, weight_decay=0.1), 0.008),
-    "nadam": Contender("NAdam", partial(ot.nadam, b2=0.95), 0.008),
+    "adamw": Contender("AdamW", partial(ot.adamw, b2=0.95, weight_decay=0.1), 0.004),
+    "nadam": Contender("NAdam", partial(ot.nadam, b2=0.95), 0.004),
     "muon": Contender("Muon", partial(ot.muon, weight_decay=0.1), 0.016),
-    "adamuon": Contender("AdaMuon", partial(ot.adamuon, weight_decay=0.1), 0.016),
-    "normuon": Contender("NorMuon", partial(ot.normuon, weight_decay=0.1), 0.016),
+    "adamuon": Contender("AdaMuon", partial(ot.adamuon, weight_decay=0.1), 0.008),
+    "normuon": Contender("NorMuon", partial(ot.normuon, weight_decay=0.1), 0.008),
 }
 DEFAULT = ("sgd", "adamw", "muon", "adamuon")

@@ -12,7 +12,7 @@ import optax
 from optim_transforms._core.types import AnyTransformation, PyTree, Schedule
 from optim_transforms.demo import text, transformer
 
-BATCH, STEPS = 24, 300
+BATCH, STEPS = 24, 400
 Recipe = Callable[[Schedule], AnyTransformation]
 
 _validate = jax.jit(transformer.loss)

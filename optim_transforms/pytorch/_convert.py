@@ -14,35 +14,35 @@ Convert = Callable[[dict[str, np.ndarray]], PyTree]
 _BASE = 128
 
 
-class _Absent:
-    """Stands for an array of unknown shape: whatever is done to it gives itself."""
+class _Absent(np.ndarray):
+    """A NaN that stands for an array of unknown shape: any rearrangement of it gives itself."""
 
-    def __getattr__(self, name: str) -> "_Absent":
-        if name.startswith("_"):
-            raise AttributeError(name)
+    def _itself(self, *args: Any, **kwargs: Any) -> Any:
         return self
 
-    def _itself(self, *args: Any, **kwargs: Any) -> "_Absent":
-        return self
-
-    __call__ = __getitem__ = __array_function__ = __array_ufunc__ = _itself
+    transpose = reshape = swapaxes = squeeze = __getitem__ = _itself
 
     def __iter__(self) -> Any:
         raise TypeError("a parameter with no state has no shape to iterate over")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        return np.array(np.nan)
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in (np.split, np.array_split) and len(args) > 1:
+            return [self] * (args[1] if isinstance(args[1], int) else len(args[1]) + 1)
+        return self
 
 
-class _Arrays(dict[str, Any]):
-    def __missing__(self, name: str) -> _Absent:
-        return _Absent()
+_ABSENT = np.array(np.nan, np.float32).view(_Absent)
+
+
+class _Arrays(dict[str, np.ndarray]):
+    def __missing__(self, name: str) -> np.ndarray:
+        return _ABSENT
 
 
 def run(convert: Convert, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str, Any]:
     """The converted leaves, by path. Those of `names` that are not in `arrays` give nonsense."""
     try:
-        return paths.named_leaves(convert(_Arrays(dict.fromkeys(names, _Absent()) | dict(arrays))))
+        return paths.named_leaves(convert(_Arrays(dict.fromkeys(names, _ABSENT) | dict(arrays))))
     except Exception as error:
         raise ValueError(
             f"convert failed on the optimizer's buffers: {error!r}. Check names against the "
