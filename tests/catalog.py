@@ -1,0 +1,180 @@
+"""One row for every optimizer, block and wrapper. The contract tests run over these tables."""
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optim_transforms as ot
+from tests.helpers import normal
+
+
+def model(params, batch):
+    """Two outputs that depend on every floating leaf, for any tree."""
+    with jax.numpy_dtype_promotion("standard"):
+        leaves = [x for x in jax.tree.leaves(params) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        total = sum(jnp.sum(jnp.sin(jnp.real(x))) for x in leaves)
+        return jnp.stack([total, 0.1 * sum(jnp.sum(jnp.real(x)) for x in leaves)])
+
+
+def loss(params, batch):
+    with jax.numpy_dtype_promotion("standard"):
+        leaves = [x for x in jax.tree.leaves(params) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        return sum(jnp.sum(jnp.real(x * jnp.conj(x)) + jnp.cos(jnp.real(x))) for x in leaves)
+
+
+class Row(NamedTuple):
+    """A constructor, its real-valued settings, and its other arguments."""
+
+    function: Any
+    settings: dict
+    fixed: dict = {}  # noqa: RUF012
+    traits: str = ""
+
+    def build(self, **changes):
+        return self.function(**self.settings | self.fixed | changes)
+
+    def at_rate(self, rate, **changes):
+        return self.build(**{next(iter(self.settings)): rate} | changes)
+
+    def takes(self, argument):
+        return argument in inspect.signature(self.function).parameters
+
+
+def _pair(function):
+    """Makes each of `betas` a setting of its own."""
+
+    @functools.wraps(function)
+    def build(beta1=0.9, beta2=0.999, **others):
+        return function(betas=(beta1, beta2), **others)
+
+    return build
+
+
+RATE, LR = {"learning_rate": 0.1}, {"lr": 0.1}
+ADAM = RATE | {"b1": 0.8, "b2": 0.9, "eps": 1e-3, "eps_root": 1e-4}
+MUON = RATE | {"momentum": 0.9, "weight_decay": 0.1}
+BETAS = LR | {"beta1": 0.8, "beta2": 0.9, "eps": 1e-3, "weight_decay": 0.1}
+RMSPROP = RATE | {"decay": 0.9, "eps": 1e-3, "initial_scale": 0.1}
+HALF = {"mu_dtype": jnp.bfloat16, "nu_dtype": jnp.bfloat16}
+
+# Traits: "adaptive" steps have a size of their own; "rough" ones are not differentiable; "global"
+# ones mix a leaf's entries; "matrices" allows no other leaf.
+OPTIMIZERS = {
+    "sgd": Row(ot.sgd, RATE),
+    "sgd-momentum": Row(ot.sgd, RATE | {"momentum": 0.9}),
+    "sgd-nesterov": Row(ot.sgd, RATE | {"momentum": 0.9}, {"nesterov": True}),
+    "sign_sgd": Row(ot.sign_sgd, RATE, {}, "adaptive rough"),
+    "heavy_ball": Row(ot.heavy_ball, RATE | {"momentum": 0.9}),
+    "nesterov": Row(ot.nesterov, RATE | {"momentum": 0.9}),
+    "leapfrog": Row(ot.leapfrog, {"step_size": 0.1, "friction": 0.5}),
+    "langevin": Row(ot.langevin, RATE | {"temperature": 0.01}, {}, "noisy"),
+    "adagrad": Row(
+        ot.adagrad, RATE | {"initial_accumulator_value": 0.1, "eps": 1e-3}, {}, "adaptive"
+    ),
+    "rmsprop": Row(ot.rmsprop, RMSPROP, {}, "adaptive"),
+    "rmsprop-all": Row(
+        ot.rmsprop,
+        RMSPROP | {"momentum": 0.5},
+        {"centered": True, "nesterov": True, "bias_correction": True},
+    ),
+    "adam": Row(ot.adam, ADAM, {}, "adaptive"),
+    "adamw": Row(ot.adamw, ADAM | {"weight_decay": 0.1}, {}, "adaptive"),
+    "adamw-bfloat16": Row(ot.adamw, ADAM | {"weight_decay": 0.1}, HALF, "adaptive rough"),
+    "nadam": Row(ot.nadam, ADAM, {}, "adaptive"),
+    "muon": Row(ot.muon, MUON, {}, "adaptive global"),
+    "adamuon": Row(ot.adamuon, MUON | {"eps": 1e-3}, {}, "adaptive global"),
+    "normuon": Row(ot.normuon, MUON | {"b2": 0.9, "eps": 1e-3}, {}, "adaptive global"),
+    "natural_gradient": Row(
+        ot.natural_gradient,
+        RATE | {"damping": 0.5, "momentum": 0.5, "max_kl": 0.01},
+        {"model": model, "likelihood": "gaussian"},
+        "global curvature",
+    ),
+    "newton": Row(
+        ot.newton, RATE | {"damping": 0.1}, {"loss": loss, "solver": "cg"}, "global curvature"
+    ),
+    "pytorch.sgd": Row(
+        ot.pytorch.sgd, LR | {"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.1}
+    ),
+    "pytorch.adagrad": Row(
+        ot.pytorch.adagrad,
+        LR | {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.1, "eps": 1e-3},
+        {},
+        "adaptive",
+    ),
+    "pytorch.rmsprop": Row(
+        ot.pytorch.rmsprop,
+        LR | {"alpha": 0.9, "eps": 1e-3, "weight_decay": 0.1, "momentum": 0.5},
+        {"centered": True},
+        "adaptive",
+    ),
+    "pytorch.adam": Row(_pair(ot.pytorch.adam), BETAS, {"amsgrad": True}, "adaptive"),
+    "pytorch.adamw": Row(_pair(ot.pytorch.adamw), BETAS, {"maximize": True}, "adaptive"),
+    "pytorch.nadam": Row(_pair(ot.pytorch.nadam), BETAS | {"momentum_decay": 0.1}, {}, "adaptive"),
+    "pytorch.muon": Row(
+        ot.pytorch.muon,
+        LR | {"weight_decay": 0.1, "momentum": 0.9, "eps": 1e-7},
+        {},
+        "adaptive global matrices",
+    ),
+}
+
+BLOCKS = {
+    "momentum": Row(ot.momentum, {"decay": 0.9, "dampening": 0.1}),
+    "first_moment": Row(ot.first_moment, {"decay": 0.9}),
+    "second_moment": Row(ot.second_moment, {"decay": 0.9, "initial": 0.1}),
+    "sum_of_squares": Row(ot.sum_of_squares, {"initial": 0.1}),
+    "running_max": Row(ot.running_max, {}),
+    "bias_correction": Row(ot.bias_correction, {"decay": 0.9}),
+    "parallel": Row(lambda: ot.parallel(jnp.add, optax.identity(), ot.first_moment(0.9)), {}),
+    "divide_by_root": Row(
+        ot.divide_by_root,
+        {"eps": 1e-3, "eps_root": 1e-3},
+        {"numerator": optax.identity(), "denominator": ot.second_moment(0.9)},
+    ),
+    "scale_by_rms": Row(ot.scale_by_rms, {"decay": 0.9, "eps": 1e-3, "initial_scale": 0.1}),
+    "scale_by_rss": Row(ot.scale_by_rss, {"initial_accumulator_value": 0.1, "eps": 1e-3}),
+    "scale_by_adam": Row(ot.scale_by_adam, {"b1": 0.8, "b2": 0.9, "eps": 1e-3, "eps_root": 1e-3}),
+    "add_decayed_weights": Row(ot.add_decayed_weights, {"weight_decay": 0.1}),
+    "decoupled_weight_decay": Row(ot.decoupled_weight_decay, {"rate": 0.1}),
+    "orthogonalize": Row(ot.orthogonalize, {}),
+    "scale_by_inverse_fisher": Row(
+        ot.scale_by_inverse_fisher,
+        {"damping": 0.5},
+        {"model": model, "likelihood": "gaussian", "solver": "sample_space"},
+        "curvature",
+    ),
+    "scale_by_inverse_hessian": Row(
+        ot.scale_by_inverse_hessian, {"damping": 0.1}, {"loss": loss}, "curvature"
+    ),
+}
+
+WRAPPERS = {
+    "accumulate": Row(lambda **s: ot.accumulate(ot.adamw(**s), 2), RATE),
+    "compensated": Row(lambda **s: ot.compensated(ot.adamw(**s)), RATE),
+    "stochastically_rounded": Row(lambda **s: ot.stochastically_rounded(ot.adamw(**s)), RATE),
+}
+
+
+def each(*tables, having="", lacking="", taking=None):
+    """Parametrizes a test's `row` over the tables, or over the optimizers."""
+    rows = {
+        name: row
+        for table in tables or [OPTIMIZERS]
+        for name, row in table.items()
+        if all(trait in row.traits for trait in having.split())
+        and not any(trait in row.traits for trait in lacking.split())
+        and (taking is None or row.takes(taking))
+    }
+    return pytest.mark.parametrize("row", rows.values(), ids=rows)
+
+
+def tree_for(row, seed=0, dtype=jnp.float32):
+    """A small tree of a matrix and, where the row allows one, a vector."""
+    other = (3, 4) if "matrices" in row.traits else (4,)
+    return {"w": normal([seed, 0], 3, 4, dtype=dtype), "v": normal([seed, 1], *other, dtype=dtype)}

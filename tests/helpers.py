@@ -1,0 +1,108 @@
+"""Small loops and comparisons that many tests share."""
+
+import contextlib
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+
+def normal(seed, *shape, dtype=np.float32):
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape).astype(dtype))
+
+
+def random_like(seed, tree):
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(
+        normal([seed, i], *leaf.shape, dtype=leaf.dtype) for i, leaf in enumerate(leaves)
+    )
+
+
+def apply(params, updates):
+    """`optax.apply_updates`, which strict promotion does not cover."""
+    with jax.numpy_dtype_promotion("standard"):
+        return optax.apply_updates(params, updates)
+
+
+def stepper(tx):
+    """`step(params, state, grads)`. Every optimizer gets a batch, and most ignore it."""
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params, batch=None)
+        return apply(params, updates), state
+
+    return step
+
+
+def scan(tx, params, grad, steps, state=None):
+    """Trains with `grad(params, t)`. Returns the last parameters and state, and all updates."""
+
+    def body(carry, t):
+        params, state = carry
+        updates, state = tx.update(grad(params, t), state, params, batch=None)
+        return (apply(params, updates), state), updates
+
+    start = params, tx.init(params) if state is None else state
+    (params, state), updates = jax.lax.scan(body, start, jnp.arange(steps))
+    return params, state, updates
+
+
+def constant(tx, params, grads, steps):
+    return scan(tx, params, lambda p, t: grads, steps)
+
+
+def first_update(tx, params, grads):
+    return jax.jit(lambda p, g: tx.update(g, tx.init(p), p, batch=None)[0])(params, grads)
+
+
+def take(iterator, count):
+    return np.stack(list(itertools.islice(iterator, count)))
+
+
+def wavy_gradient(x, xp=np):
+    """The gradient of a smooth bowl with ripples, in NumPy or in JAX."""
+    slope = np.linspace(0.5, 2.0, x.size).reshape(x.shape).astype(x.dtype)
+    return slope * x + 0.3 * xp.sin(2 * x)
+
+
+def ramp(start, end, steps=150):
+    """A schedule that gives the same float64 values to NumPy loops and to JAX."""
+
+    def schedule(taken):
+        xp = np if isinstance(taken, int) else jnp
+        return start + (end - start) * xp.minimum(xp.asarray(taken, float) / steps, 1)
+
+    return schedule
+
+
+def relative_error(actual, expected):
+    actual, expected = (np.asarray(x).astype(np.complex128) for x in (actual, expected))
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def types(tree):
+    """What a state must keep from step to step."""
+    return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), tree)
+
+
+def all_finite(tree):
+    return all(
+        np.isfinite(np.asarray(x).astype(np.complex128)).all() for x in jax.tree.leaves(tree)
+    )
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gains an entry for each compilation."""
+    events = []
+
+    def listen(event, seconds, **_):
+        if active and event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    active = True
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    active = False

@@ -1,0 +1,234 @@
+"""Float64 NumPy loops, written from the equations. This file imports nothing of the library.
+
+Each takes the first parameters and a gradient function, and yields the parameters after each step.
+A setting is a number or a function of the number of steps taken.
+"""
+
+import itertools
+
+import numpy as np
+
+JORDAN = [(3.4445, -4.7750, 2.0315)] * 5
+
+
+def at(setting, taken):
+    return float(setting(taken) if callable(setting) else setting)
+
+
+def square(x):
+    return np.abs(x) ** 2
+
+
+def sgd(x, grad, rate, momentum=0.0, nesterov=False, dampening=0.0):
+    v = 0
+    for t in itertools.count():
+        g, mu = grad(x), at(momentum, t)
+        v = mu * v + (1 - at(dampening, t)) * g
+        x = x - at(rate, t) * (g + mu * v if nesterov else v)
+        yield x
+
+
+def sign_sgd(x, grad, rate):
+    for t in itertools.count():
+        x = x - at(rate, t) * np.sign(grad(x))
+        yield x
+
+
+def heavy_ball(x, grad, rate, momentum=0.9):
+    v = 0
+    for t in itertools.count():
+        v = at(momentum, t) * v + at(rate, t) * grad(x)
+        x = x - v
+        yield x
+
+
+def sutskever(x, grad, rate, momentum):
+    v = 0
+    for t in itertools.count():
+        mu = at(momentum, t)
+        v = mu * v - at(rate, t) * grad(x + mu * v)
+        x = x + v
+        yield x
+
+
+def pytorch_note(x, grad, rate, momentum):
+    v = 0
+    for t in itertools.count():
+        eta, mu = at(rate, t), at(momentum, t)
+        v = mu * v + grad(x - eta * mu * v)
+        x = x - eta * v
+        yield x
+
+
+def pytorch_actual(phi, grad, rate, momentum):
+    """Yields θ = φ + ημv, where φ follows PyTorch's rule."""
+    v = 0
+    for t in itertools.count():
+        eta, mu, g = at(rate, t), at(momentum, t), grad(phi)
+        v = mu * v + g
+        phi = phi - eta * (g + mu * v)
+        yield phi + eta * mu * v
+
+
+def leapfrog(x, grad, step_size, friction):
+    gamma = 0
+    for t in itertools.count():
+        h, f = at(step_size, t), at(friction, t)
+        gamma = (1 - f * h / 2) / (1 + f * h / 2) * gamma - h * grad(x) / (1 + f * h / 2)
+        x = x + h * gamma
+        yield x
+
+
+def adagrad(x, grad, rate, initial=0.1, eps=1e-7):
+    total = initial
+    for t in itertools.count():
+        g = grad(x)
+        total = total + square(g)
+        x = x - at(rate, t) * g / np.sqrt(total + at(eps, t))
+        yield x
+
+
+def rmsprop(
+    x,
+    grad,
+    rate,
+    decay=0.9,
+    eps=1e-8,
+    initial_scale=0.0,
+    eps_in_sqrt=True,
+    centered=False,
+    momentum=0.0,
+    nesterov=False,
+    bias_correction=False,
+):
+    m, v, velocity, product = 0, initial_scale, 0, 1
+    for t in itertools.count():
+        g, b, e, mu = grad(x), at(decay, t), at(eps, t), at(momentum, t)
+        m, v, product = b * m + (1 - b) * g, b * v + (1 - b) * square(g), product * b
+        weight = 1 - product if bias_correction else 1
+        spread = v / weight - (square(m / weight) if centered else 0)
+        step = at(rate, t) * g / (np.sqrt(spread + e) if eps_in_sqrt else np.sqrt(spread) + e)
+        velocity = mu * velocity + step
+        x = x - (step + mu * velocity if nesterov else velocity)
+        yield x
+
+
+def adam(
+    x,
+    grad,
+    rate,
+    b1=0.9,
+    b2=0.999,
+    eps=1e-8,
+    eps_root=0.0,
+    weight_decay=0.0,
+    nesterov=False,
+    amsgrad=False,
+    cautious=False,
+    decay_inside=False,
+    independent_decay=0.0,
+):
+    m, v, peak, product1, product2 = 0, 0, 0, 1, 1
+    for t in itertools.count():
+        g, beta1, beta2, decay = grad(x), at(b1, t), at(b2, t), at(weight_decay, t) * x
+        m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * square(g)
+        product1, product2 = product1 * beta1, product2 * beta2
+        m_hat, v_hat = m / (1 - product1), v / (1 - product2)
+        if nesterov:
+            ahead = at(b1, t + 1)
+            m_hat = ahead * m / (1 - product1 * ahead) + (1 - beta1) * g / (1 - product1)
+        if amsgrad:
+            v_hat = peak = np.maximum(peak, v_hat)
+        divisor = np.sqrt(v_hat + at(eps_root, t)) + at(eps, t)
+        if cautious:
+            decay = np.where(m_hat * x >= 0, decay, 0)
+        direction = (m_hat + decay) / divisor if decay_inside else m_hat / divisor + decay
+        x = x - at(rate, t) * direction - at(independent_decay, t) * x
+        yield x
+
+
+def newton_schulz(matrix, table=JORDAN):
+    """By the singular values, not by the iteration."""
+    u, s, vt = np.linalg.svd(matrix, full_matrices=False)
+    s = s / np.linalg.norm(s)
+    for a, b, c in table:
+        s = a * s + b * s**3 + c * s**5
+    return (u * s) @ vt
+
+
+def _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction):
+    m = 0
+    for t in itertools.count():
+        g, b = grad(x), at(momentum, t)
+        m = b * m + (1 - b) * g
+        d = direction(b * m + (1 - b) * g if nesterov else m, t)
+        x = x - at(rate, t) * (d + at(weight_decay, t) * x)
+        yield x
+
+
+def _adam_rms(x):
+    return 0.2 * np.sqrt(x.size) * x / np.linalg.norm(x)
+
+
+def muon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, width=False, table=JORDAN):
+    """For one matrix of shape (inputs, outputs)."""
+    inputs, outputs = x.shape
+    scale = np.sqrt(max(1, outputs / inputs)) if width else 0.2 * np.sqrt(max(inputs, outputs))
+
+    def direction(n, t):
+        return scale * newton_schulz(n, table)
+
+    return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction)
+
+
+def adamuon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, sign=True, eps=1e-8):
+    v = 0
+
+    def direction(n, t):
+        nonlocal v
+        o = newton_schulz(np.sign(n) if sign else n)
+        v = at(momentum, t) * v + (1 - at(momentum, t)) * square(o)
+        return _adam_rms(o / (np.sqrt(v) + at(eps, t)))
+
+    return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction)
+
+
+def normuon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, b2=0.95, eps=1e-8):
+    v = 0
+
+    def direction(n, t):
+        nonlocal v
+        o = newton_schulz(n)
+        v = at(b2, t) * v + (1 - at(b2, t)) * square(o).mean(axis=0)
+        return _adam_rms(o / (np.sqrt(v) + at(eps, t)))
+
+    return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction)
+
+
+def fisher(jacobian, outputs, likelihood):
+    """From the Jacobian, of shape (examples, events, parameters)."""
+    total = 0
+    for j, z in zip(jacobian, outputs, strict=True):
+        if likelihood == "categorical":
+            p = np.exp(z) / np.exp(z).sum()
+            h = np.diag(p) - np.outer(p, p)
+        elif likelihood == "bernoulli":
+            p = 1 / (1 + np.exp(-z))
+            h = np.diag(p * (1 - p))
+        elif likelihood == "poisson":
+            h = np.diag(np.exp(z))
+        else:
+            h = np.eye(len(z))
+        total = total + j.T @ h @ j
+    return total / len(outputs)
+
+
+def second_order(x, grad, curvature, rate, damping, momentum=0.0, max_kl=np.inf):
+    """Natural gradient or Newton, by the matrix that `curvature` gives at the parameters."""
+    v = 0
+    for t in itertools.count():
+        f, delta = curvature(x), at(damping, t)
+        v = np.linalg.solve(f + delta * np.eye(len(f)), grad(x) + delta * at(momentum, t) * v)
+        d = at(rate, t) * v
+        x = x - d * min(1, np.sqrt(at(max_kl, t) / (d @ f @ d / 2)))
+        yield x

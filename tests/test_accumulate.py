@@ -1,0 +1,85 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optim_transforms as ot
+from tests import references as ref
+from tests.helpers import all_finite, constant, normal, ramp, scan, take, types
+
+
+@pytest.mark.parametrize(
+    ("every", "lengths"),
+    [
+        (3, [3] * 4),
+        (1, [1] * 4),
+        (lambda step: 2**step, [1, 2, 4, 8]),
+        (ramp(1, 4, 3), [1, 2, 3, 4]),
+    ],
+)
+def test_real_steps_take_the_mean(x64, every, lengths):
+    x, ends = normal(0, 3, dtype=np.float64), np.cumsum(lengths)
+    grads, rate = normal(1, ends[-1], 3, dtype=np.float64), ramp(0.1, 0.01, 4)
+    _, state, updates = scan(
+        ot.accumulate(ot.adam(rate), every), x, lambda x, t: grads[t], ends[-1]
+    )
+    means = iter(part.mean(0) for part in np.split(np.asarray(grads), ends[:-1]))
+    expected = take(ref.adam(np.asarray(x), lambda _: next(means), rate), 4)
+    np.testing.assert_allclose(
+        np.asarray(x) + np.cumsum(np.asarray(updates), 0)[ends - 1], expected, atol=1e-12
+    )
+    np.testing.assert_array_equal(np.delete(updates, ends - 1, 0), 0)
+    assert state.inner_state.count == 4
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_the_inner_optimizer_runs_on_real_steps_only_with_the_extra_arguments(jit):
+    calls = []
+
+    def update(updates, state, params=None, *, tag):
+        jax.debug.callback(calls.append, tag)
+        return updates, state
+
+    tx = ot.accumulate(optax.GradientTransformationExtraArgs(lambda _: (), update), 4)
+    state, step = tx.init(jnp.zeros(1)), jax.jit(tx.update) if jit else tx.update
+    for tag in range(8):
+        _, state = step(jnp.ones(1), state, tag=tag)
+    jax.effects_barrier()
+    assert calls == [3, 7]
+
+
+@pytest.mark.parametrize("inner", [ot.sgd(1.0), optax.sgd(1.0, 0.9), ot.compensated(ot.sgd(1.0))])
+def test_half_precision_gradients_are_averaged_in_float32(standard_promotion, inner):
+    ones = jnp.ones(2, jnp.bfloat16)
+    _, _, updates = constant(ot.accumulate(inner, 1000), 4 * ones, ones, 1000)
+    np.testing.assert_array_equal(updates[-1], -1)
+    assert updates.dtype == inner.update(ones, inner.init(ones), ones)[0].dtype
+
+
+@pytest.mark.parametrize(
+    ("tx", "steps_taken"),
+    [
+        (ot.accumulate(optax.apply_if_finite(ot.adam(0.1), 5), 2), 4),
+        (optax.apply_if_finite(ot.accumulate(ot.adam(0.1), 2), 5), 4),
+    ],
+)
+def test_recovers_from_a_nan_micro_batch(tx, steps_taken):
+    x, state, _ = scan(
+        tx, jnp.zeros(2), lambda x, t: jnp.full(2, jnp.where(t == 2, jnp.nan, 1.0)) + 0 * x, 10
+    )
+    assert all_finite(state)
+    np.testing.assert_allclose(x, -0.1 * steps_taken, rtol=1e-5)
+
+
+def test_a_curvature_method_sees_the_last_batch():
+    inner, w = ot.natural_gradient(1.0, lambda w, x: x @ w, "gaussian"), jnp.ones(2)
+    tx, batches = ot.accumulate(inner, 2), normal(0, 2, 5, 2)
+    state = tx.init(w)
+    for batch in batches:
+        updates, state = jax.jit(tx.update)(w, state, w, batch=batch)
+    chex.assert_trees_all_close(
+        updates, inner.update(w, inner.init(w), w, batch=batch)[0], rtol=1e-5
+    )
+    assert types(state) == types(tx.init(w))
