@@ -149,6 +149,18 @@ def test_many_parameters_stacked_into_one_leaf():
     np.testing.assert_array_equal(optax.tree.get(state, "trace")[:, 0], np.arange(300))
 
 
+def test_convert_may_treat_its_argument_as_a_tree():
+    def transpose(arrays):
+        return jax.tree.map(jnp.transpose, arrays)
+
+    net = network()
+    state_dict = train(net, torch.optim.Adam(net.parameters()), 2)
+    params = transpose({name: value.numpy() for name, value in net.state_dict().items()})
+    state = ot.pytorch.import_state(ot.pytorch.adam(), params, state_dict, names_of(net), transpose)
+    expected = state_dict["state"][0]["exp_avg"].numpy().T
+    np.testing.assert_array_equal(optax.tree.get(state, "mu")["0.weight"], expected)
+
+
 def without_bias(arrays):
     return convert(arrays) | {"last": {"kernel": arrays["2.weight"].T}}
 

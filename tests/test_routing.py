@@ -63,6 +63,11 @@ def test_linen_partitioned_boxes():
     assert matrices(layer.init(KEY, jnp.ones(2))) == {"params/kernel": DENSE}
 
 
+def test_linen_dense_with_several_output_axes():
+    params = jax.eval_shape(nn.DenseGeneral((2, 4)).init, KEY, jnp.ones(8))
+    assert matrices(params) == {"params/kernel": Matrix((0,), (1, 2))}
+
+
 def test_nnx():
     params = nnx.state(nnx.eval_shape(lambda: models.NnxTransformer(nnx.Rngs(0))), nnx.Param)
     assert matrices(params) == attention("block/attention") | {
@@ -100,6 +105,7 @@ def test_equinox_convolutional_net():
             eqx.nn.Lambda(jax.nn.relu),
             eqx.nn.ConvTranspose2d(4, 5, 3, key=KEY),
             eqx.nn.GRUCell(5, 6, key=KEY),
+            eqx.nn.WeightNorm(eqx.nn.Linear(6, 4, key=KEY)),
         ]
     )
     assert matrices(net) == {
@@ -107,6 +113,7 @@ def test_equinox_convolutional_net():
         "layers/2/weight": Matrix((1, 2, 3), (0,)),
         "layers/3/weight_ih": TRANSPOSED,
         "layers/3/weight_hh": TRANSPOSED,
+        "layers/4/layer/weight": TRANSPOSED,
     }
 
 
@@ -138,6 +145,7 @@ def test_dotted_checkpoint_names():
         "model.layers.0.pos_ffn.fc1.weight",
         "time_embed.linear_1.weight",
         "overhead.weight",
+        "encoder.MultiHead_0.q.kernel",
     ]
     other = [
         "transformer.wte.weight",
@@ -151,6 +159,7 @@ def test_dotted_checkpoint_names():
         "cls_token",
         "blocks.ln_1.weight",
         "blocks.b1",
+        "block.relative_attention_bias.weight",
     ]
     assert matrices(shapes(dict.fromkeys(hidden + other, (8, 8)))) == dict.fromkeys(hidden, DENSE)
 
@@ -171,7 +180,7 @@ def test_a_head_is_never_guessed_from_its_shape_or_place():
     [
         {"experts": (4, 8, 16)},
         {"experts": {"kernel": (4, 8, 16)}},
-        {"experts": {"kernel": (8, 2, 4), "bias": (2, 4)}},
+        {"experts": {"kernel": (8, 8, 4), "bias": (8, 4)}},
     ],
 )
 def test_ambiguous_axes_show_the_entry_to_write(params):

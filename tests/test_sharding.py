@@ -6,7 +6,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -200,8 +199,9 @@ def test_inside_a_users_own_parallel_map(name, mode):
     chex.assert_trees_all_close(actual, jax.device_get(expected), atol=1e-3)
 
 
-def test_a_transferred_state_takes_the_parameters_sharding():
-    params, tx = {"w": normal(0, 8, 4)}, ot.adam(0.1)
-    sharded = place(params, grid(AxisType.Auto), P("x"))
-    state = ot.transfer_state(optax.adam(0.1).init(params), tx, sharded)
+@KINDS
+def test_a_transferred_state_takes_the_parameters_sharding(kind):
+    params, tx = {"w": normal(0, 8, 4, dtype=jnp.bfloat16)}, ot.compensated(ot.normuon(0.1))
+    sharded = place(params, grid(kind), P("x"))
+    state = ot.transfer_state(tx.init(params), tx, sharded)
     assert_sharded_alike(state, tx.init(sharded))

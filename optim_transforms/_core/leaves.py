@@ -94,6 +94,11 @@ def map_floating(rule: Callable[[Any], Any], params: PyTree) -> PyTree:
     return jax.tree.map(lambda param: rule(param) if dtypes.is_floating(param) else None, params)
 
 
+def named_arrays(params: PyTree) -> dict[str, Any]:
+    """The leaves that can be traced, by name: an Equinox module also holds functions and flags."""
+    return {n: p for n, p in paths.named_leaves(params).items() if dtypes.dtype_of(p) is not None}
+
+
 def working_params(params: PyTree) -> PyTree:
     """What to give an inner `init`: Optax's blocks give their buffers the dtypes that they see."""
     return map_floating(lambda param: jnp.asarray(param, dtypes.working_dtype(param)), params)

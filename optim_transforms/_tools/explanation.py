@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._core import checks, dtypes, init_context, paths
+from optim_transforms._core import checks, dtypes, init_context, leaves, paths
 from optim_transforms._core import matrix as layouts
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import AnyTransformation, PyTree
@@ -109,7 +109,7 @@ def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
         Total: 4.0 MB of state for 500,000 parameters.
     """
     checks.transformation("tx", tx)
-    arrays = {n: p for n, p in paths.named_leaves(params).items() if dtypes.dtype_of(p) is not None}
+    arrays = leaves.named_arrays(params)
     with init_context.listening() as facts:
         state = jax.eval_shape(lambda some: tx.init(paths.replace_leaves(params, some)), arrays)
 

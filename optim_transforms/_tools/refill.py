@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import init_context, paths, states
+from optim_transforms._core import init_context, leaves, paths, states
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._tools import anatomy
 from optim_transforms._tools.anatomy import Node
@@ -69,11 +69,13 @@ def refill(
     @functools.cache
     def scalars_at(step: int) -> dict[Node, dict[str, Any]]:
         # Under jit the buffers, which are not returned, are never allocated.
-        def scalars() -> list[dict[str, Any]]:
+        def scalars(arrays: dict[str, Any]) -> list[dict[str, Any]]:
             with init_context.starting_at(step):
-                return [node.shared for node in anatomy.dissect(tx.init(params), params).walk()]
+                state = tx.init(paths.replace_leaves(params, arrays))
+            return [node.shared for node in anatomy.dissect(state, params).walk()]
 
-        return dict(zip(root.walk(), jax.jit(scalars)(), strict=True))
+        values = jax.jit(scalars, keep_unused=True)(leaves.named_arrays(params))
+        return dict(zip(root.walk(), values, strict=True))
 
     def step_of(node: Node) -> int | None:
         """The steps behind a node, or `None` if it starts fresh."""

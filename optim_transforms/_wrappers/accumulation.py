@@ -17,7 +17,8 @@ def accumulate(tx: AnyTransformation, every: int | Schedule) -> Transformation:
 
     The mean is taken in at least float32. Unlike `optax.MultiSteps`, it does not run `tx` on the
     steps in between, so Muon orthogonalizes once. Schedules inside `tx` count real steps. Extra
-    arguments are those of the last call: a curvature method sees only the `batch` given then.
+    arguments are those of the last call: a curvature method sees only the `batch` given then. A
+    leaf whose gradient is `None` in that call sits the step out, and keeps its sum for the next.
 
     Args:
         tx: Any transformation.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from optim_transforms._core import paths
@@ -39,6 +40,14 @@ class _Arrays(dict[str, np.ndarray]):
         return _ABSENT
 
 
+# JAX would take a subclass of dict for a leaf.
+jax.tree_util.register_pytree_with_keys(
+    _Arrays,
+    lambda arrays: ([(jax.tree_util.DictKey(k), v) for k, v in arrays.items()], tuple(arrays)),
+    lambda names, values: _Arrays(zip(names, values, strict=True)),
+)
+
+
 def run(convert: Convert, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str, Any]:
     """The converted leaves, by path. Those of `names` that are not in `arrays` give nonsense."""
     try:
@@ -47,7 +56,7 @@ def run(convert: Convert, arrays: Mapping[str, np.ndarray], names: Sequence[str]
         raise ValueError(
             f"convert failed on the optimizer's buffers: {error!r}. Check names against the "
             "optimizer's order of parameters. A frozen parameter has no buffer, so convert should "
-            "not need its shape."
+            "rearrange it with NumPy only, and not need its shape."
         ) from error
 
 

@@ -10,7 +10,7 @@ from optim_transforms._core.types import PyTree
 
 _DENSE = {"Linear", "GRUCell", "LSTMCell"}
 _CONVOLUTION = {"Conv", "ConvTranspose"}
-_OTHER = {"Embedding", "LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm", "PReLU"}
+_OTHER = {"Embedding", "LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm", "WeightNorm", "PReLU"}
 
 
 def parents(tree: PyTree, parent: Any = None) -> Iterator[Any]:

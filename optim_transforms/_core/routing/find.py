@@ -77,7 +77,8 @@ def route(params: PyTree, overrides: Routing | None, *, by_role: bool) -> dict[s
         raise ValueError(
             f"{paths.label(name)} has shape {shape}, and its axes are ambiguous. Pass matrices="
             f"{{{name!r}: Matrix(inputs=({rank - 2},), outputs=({rank - 1},))}}, or None for the "
-            "fallback."
+            "fallback. That entry reads it as a stack of matrices: if it is one layer, with a "
+            "window or with heads, list all of its input axes and all of its output axes."
         )
 
     return {

@@ -28,10 +28,26 @@ class Kernels:
         if self._in_attention(parts):
             split = rank - 1 if parts[-2] == "out" else rank - 2
             return Matrix(tuple(range(rank - 3, split)), tuple(range(split, rank)))
+        bias = self._shapes.get((*parts[:-1], "bias" if parts[-1] == "kernel" else "b"))
+        if bias:
+            return self._by_bias(parts, bias)
         stacked = self._stacked_axes(parts)
-        if stacked is None:
-            return None
-        return Matrix(tuple(range(stacked, rank - 1)), (rank - 1,))
+        return None if stacked is None else _after_stack(stacked, rank)
+
+    def _by_bias(self, parts: Parts, bias: Shape) -> Matrix | None:
+        """A bias has the stack's axes and then the outputs', which may be several."""
+        shape, stacked = self._shapes[parts], len(bias) - 1
+        rank, split = len(shape), len(shape) - len(bias)
+        is_stack = split > 0 and bias == (*shape[:stacked], shape[-1])
+        is_general = split > 0 and stacked > 0 and bias == shape[split:]
+        if is_stack and is_general:
+            outer = [parts[:depth] for depth in range(len(parts) - 1)]
+            wider = any(len(self._scopes[s]) > 2 and self._stack_depth(s) for s in outer)
+            named = names.is_dense(parts) or any(map(names.is_stack, parts))
+            return _after_stack(stacked, rank) if wider or named else None
+        if is_general:
+            return Matrix(tuple(range(split)), tuple(range(split, rank)))
+        return _after_stack(stacked, rank) if is_stack else None
 
     def _in_attention(self, parts: Parts) -> bool:
         if len(parts) < 2 or parts[-2] not in _ATTENTION:
@@ -46,13 +62,8 @@ class Kernels:
         return has_heads and (out_bias is None or len(out_bias) == len(out) - 2)
 
     def _stacked_axes(self, parts: Parts) -> int | None:
-        """How many leading axes are a stack. The last is the outputs, and the rest are inputs."""
+        """How many leading axes of a kernel with no bias are a stack."""
         shape = self._shapes[parts]
-        bias = self._shapes.get((*parts[:-1], "bias" if parts[-1] == "kernel" else "b"))
-        if bias:
-            stacked = len(bias) - 1
-            fits = stacked <= len(shape) - 2 and bias == (*shape[:stacked], shape[-1])
-            return stacked if fits else None
         if names.is_dense(parts):
             return len(shape) - 2
         stacked = max(self._stack_depth(parts[:depth]) for depth in range(len(parts)))
@@ -75,3 +86,7 @@ class Kernels:
         named = bool(scope) and names.is_stack(scope[-1]) and not listed
         windows = any(len(shape) == 4 and shape[0] == shape[1] for shape in shapes)
         return int(named and common > 0 and min(map(len, shapes)) > 2 and not windows)
+
+
+def _after_stack(stacked: int, rank: int) -> Matrix:
+    return Matrix(inputs=tuple(range(stacked, rank - 1)), outputs=(rank - 1,))

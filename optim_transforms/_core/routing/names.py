@@ -12,7 +12,7 @@ _EMBEDDING = {"embedding", "embeddings", "embed", "embeds", "embedder", "emb", "
 _POSITION = {"pos", "position", "positions", "positional", "posemb", "posembed"}
 _TOKEN = {"cls", "token", "tokens"}
 _HEAD = {"logits", "classifier", "unembed", "unembedding", "readout", "lmhead"}
-_ATTENTION = {"attention", "attn", "query", "key", "value"}
+_ATTENTION = {"attention", "attn", "sa", "multi", "query", "key", "value"}
 _DENSE = {"dense", "linear", "proj", "mlp", "fc"}
 _STACK = {"scan", "scanned", "vmap", "stack", "stacked", "layers", "blocks"}
 # Leaf names that leave it to their module to say what they are.
@@ -37,8 +37,8 @@ def words(part: str) -> list[str]:
 
 def is_bias_or_gain(parts: Parts) -> bool:
     """Whether this is a bias or a norm's gain, whatever its rank."""
-    leaf, owner = _leaf(parts), _owner(parts)
-    if re.fullmatch(r"b_?\d*", parts[-1]) or _VECTOR.intersection(leaf[-1:]):
+    owner = _owner(parts)
+    if re.fullmatch(r"b_?\d*", parts[-1]) or _VECTOR.intersection(owner[-1:]):
         return True
     return bool(_NORM.intersection(owner)) and not _DENSE.intersection(owner)
 
