@@ -6,6 +6,7 @@ to. `error` is that of the first step against float64, for the worst of the firs
 
 import argparse
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,8 @@ from benchmarks.workloads import Arrays, Workload
 from tests import references
 
 RATE, BF16 = 1e-3, jnp.bfloat16
+# A step of more seconds is timed once. PyTorch's Muon takes minutes on a CPU without bfloat16.
+TOO_SLOW = 60
 
 
 class Entry(NamedTuple):
@@ -102,17 +105,19 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
     }
 
 
-def _error(runner: Runner, entry: Entry, grads: Arrays) -> float:
-    """Steps until the parameters first move, and compares that move."""
+def _first_move(runner: Runner, entry: Entry, grads: Arrays) -> tuple[float, float]:
+    """Steps until the parameters move. Returns that step's error and seconds."""
     names = [name for name in grads if name.startswith("0.") and grads[name].ndim == 2]
     while not runner.read(names[0]).any():
+        start = time.perf_counter()
         runner.step()
+        seconds = time.perf_counter() - start
     errors = []
     for name in names:
         g = grads[name].astype(np.float64)
         expected = next(entry.reference(np.zeros_like(g), lambda _, g=g: g))
         errors.append(np.linalg.norm(runner.read(name) - expected) / np.linalg.norm(expected))
-    return float(max(errors))
+    return float(max(errors)), seconds
 
 
 def measure(workload: Workload, repeats: int, entries: dict[str, Entry], rounds: int) -> list[Any]:
@@ -124,15 +129,21 @@ def measure(workload: Workload, repeats: int, entries: dict[str, Entry], rounds:
             runners[name] = entry.build(grads)
         except ImportError:
             records[name] = {"optimizer": name, "step ms": "not installed"}
-    errors = {name: _error(runner, entries[name], grads) for name, runner in runners.items()}
-    steps = [lambda r=runner: [r.step() for _ in range(repeats)] for runner in runners.values()]
-    seconds = alternate(steps, rounds) / repeats
-    for column, (name, runner) in enumerate(runners.items()):
+    errors, seconds = {}, {}
+    for name, runner in runners.items():
+        errors[name], first = _first_move(runner, entries[name], grads)
+        if first > TOO_SLOW:
+            seconds[name] = np.array(first)
+    quick = [name for name in runners if name not in seconds]
+    steps = [lambda r=runners[name]: [r.step() for _ in range(repeats)] for name in quick]
+    seconds |= dict(zip(quick, alternate(steps, rounds).T / repeats, strict=True))
+    peer = seconds[next(iter(runners))]
+    for name, runner in runners.items():
         temporary = runner.temporary_bytes
         records[name] = {
             "optimizer": name,
-            "step ms": 1e3 * float(np.median(seconds[:, column])),
-            "speed-up": float(np.median(seconds[:, 0] / seconds[:, column])),
+            "step ms": 1e3 * float(np.median(seconds[name])),
+            "speed-up": float(np.median(peer / seconds[name])),
             "compile s": runner.compile_seconds,
             "state MB": runner.state_bytes / 1e6,
             "temporary MB": None if temporary is None else round(temporary / 1e6, 1),

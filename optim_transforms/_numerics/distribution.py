@@ -67,17 +67,19 @@ def _spread(
         axis_names=frozenset(mesh.auto_axes),
     )
     joined = jnp.pad(jnp.concatenate(stacks), ((0, padding), (0, 0), (0, 0)))
-    done = _whole_stack(on_devices(_whole_stack(joined, mesh), least_norm), mesh)
+    # The stack is joined and cut while its first axis is whole, or each array would cost a
+    # collective. It is dealt out one mesh axis at a time, or XLA would gather all of it.
+    stages = [axes[:length] for length in range(max(len(axes), 1))]
+    done = _through(on_devices(_through(joined, mesh, stages), least_norm), mesh, stages[::-1])
     return jax.lax.split(done, [*sizes, padding])[:-1]
 
 
-def _whole_stack(stack: jax.Array, mesh: AbstractMesh) -> jax.Array:
-    # Left alone, the compiler would join and cut the stack while it is dealt out, at the price of
-    # a collective for each array.
-    free = PartitionSpec.UNCONSTRAINED
-    return jax.lax.with_sharding_constraint(
-        stack, NamedSharding(mesh, PartitionSpec(None, free, free))
-    )
+def _through(stack: jax.Array, mesh: AbstractMesh, stages: list[tuple[str, ...]]) -> jax.Array:
+    """Shards the stack's first axis over each of `stages` in turn, and leaves the others free."""
+    for axes in stages:
+        spec = PartitionSpec(axes or None, *[PartitionSpec.UNCONSTRAINED] * 2)
+        stack = jax.lax.with_sharding_constraint(stack, NamedSharding(mesh, spec))
+    return stack
 
 
 def _axes_to_use(mesh: AbstractMesh, count: int) -> tuple[str, ...]:
@@ -86,10 +88,11 @@ def _axes_to_use(mesh: AbstractMesh, count: int) -> tuple[str, ...]:
     def devices(axes: tuple[str, ...]) -> int:
         return math.prod(mesh.shape[axis] for axis in axes)
 
+    # Last axis first: of two axes that shard the same dimension, only the later can leave alone.
     options = [
         axes
         for length in range(len(mesh.auto_axes) + 1)
-        for axes in itertools.combinations(mesh.auto_axes, length)
+        for axes in itertools.combinations(mesh.auto_axes[::-1], length)
         if devices(axes) <= _MOST_PADDING * count
     ]
     return min(options, key=lambda axes: (math.ceil(count / devices(axes)), devices(axes)))

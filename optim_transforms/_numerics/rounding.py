@@ -20,8 +20,7 @@ def random_bits(shape: tuple[int, ...], *counters: int | jax.Array) -> jax.Array
     bits = jnp.zeros((), jnp.uint32)
     for counter in counters:
         word = np.uint32(counter % 2**32) if isinstance(counter, int) else counter
-        bits = _mix((bits + _GOLDEN) ^ jnp.asarray(word).astype(jnp.uint32))
-        bits ^= bits >> 16
+        bits = _mix(_mix((bits + _GOLDEN) ^ jnp.asarray(word).astype(jnp.uint32)))
     bits = jnp.reshape(bits, (1,) * len(shape))
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) * int(_GOLDEN) % 2**32)
@@ -31,9 +30,8 @@ def random_bits(shape: tuple[int, ...], *counters: int | jax.Array) -> jax.Array
 
 
 def _mix(bits: jax.Array) -> jax.Array:
-    # The two multiplications of MurmurHash3's finalizer. Its last shift changes only low bits.
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    return (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    # One-to-one, so uniform bits stay uniform. A second round for each entry costs a CPU 12%.
+    return (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
 
 
 def round_to_nearest(x: jax.Array, dtype: DType) -> jax.Array:
