@@ -69,6 +69,24 @@ def test_a_stage_added_to_the_chain(row):
     chex.assert_trees_all_close(state[1], old_state, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (optax.sgd(RATE), ot.compensated(ot.sgd(RATE))),
+        (optax.sgd(RATE), ot.accumulate(ot.sgd(RATE), 2)),
+        (optax.rmsprop(RATE), ot.rmsprop(RATE, momentum=0.9)),
+    ],
+)
+def test_an_added_buffer_does_not_restart_the_schedules(old, new):
+    params = optax.tree.cast(SMALL, jnp.bfloat16)
+    tx = optax.chain(new, optax.ema(0.9))
+    state, average = ot.transfer_state(stepped(old), tx, params)
+    for name in ("count", "step"):
+        assert all(value == 3 for _, value in optax.tree.get_all_with_path(state, name))
+    assert optax.tree.get(state, "count") == 3
+    assert average.count == 0
+
+
 def test_the_old_state_is_neither_changed_nor_shared():
     old = stepped(optax.adam(0.1))
     copy = jax.tree.map(np.array, old)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._core import dtypes, paths, settings, sharding
+from optim_transforms._core.complex_pairs import is_complex
 from optim_transforms._core.types import PyTree, Scalar
 
 _NO_BUFFERS: Any = object()
@@ -48,6 +49,10 @@ def align(
             _check_gradient(name, gradient, witness)
             if dtypes.is_floating(witness):
                 update = jnp.asarray(gradient).astype(dtypes.working_dtype(gradient, witness))
+        if update is not None and is_complex(update) and not (params is None or is_complex(param)):
+            raise ValueError(
+                f"{paths.label(name)} is real, but its gradient is complex. Pass the real part."
+            )
         if update is not None and buffered and not dtypes.is_floating(buffer):
             raise ValueError(
                 f"The state has no buffer for {paths.label(name)}. Call init with the parameters "
@@ -101,7 +106,12 @@ def named_arrays(params: PyTree) -> dict[str, Any]:
 
 def working_params(params: PyTree) -> PyTree:
     """What to give an inner `init`: Optax's blocks give their buffers the dtypes that they see."""
-    return map_floating(lambda param: jnp.asarray(param, dtypes.working_dtype(param)), params)
+
+    def widen(param: Any) -> jax.Array:
+        convert = jnp.zeros_like if isinstance(param, jax.ShapeDtypeStruct) else jnp.asarray
+        return convert(param, dtypes.working_dtype(param))
+
+    return map_floating(widen, params)
 
 
 def zero_buffers(params: PyTree) -> PyTree:

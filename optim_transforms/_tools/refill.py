@@ -28,6 +28,8 @@ _ALIKE = {
     "ScaleByRStdDevWithCountState",
     "MuonState",
 }
+# These follow from the step and the settings, and no setting is read back from a state.
+_REBUILT = {*anatomy.COUNTERS, "weight", "reach", "hyperparams"}
 _VELOCITIES = (states.VelocityState, states.LookAheadVelocityState)
 
 
@@ -77,24 +79,13 @@ def refill(
         values = jax.jit(scalars, keep_unused=True)(leaves.named_arrays(params))
         return dict(zip(root.walk(), values, strict=True))
 
-    def step_of(node: Node) -> int | None:
-        """The steps behind a node, or `None` if it starts fresh."""
-        if node in twins and not node.buffers and (counters := twins[node].counters()):
-            return counters[0]
-        for scope in node.lineage():
-            below = [inner for inner in scope.walk() if inner.buffers]
-            if below:
-                steps = [source.step for inner in below for source in sources[inner]]
-                return max(steps, default=None if scope is not root else step)
-        return step
-
     def new_fields(node: Node) -> dict[str, Any]:
         fields = {}
         for field in {source.field for source in sources[node]}:
             arrays = {s.name: s.array for s in sources[node] if s.field == field}
             carried = {name: _like(x, node.buffers[field][name]) for name, x in arrays.items()}
             fields[field] = paths.replace_leaves(getattr(node.value, field), carried)
-        if not node.shared or (taken := step_of(node)) is None:
+        if not node.shared or (taken := _step_of(node, sources, twins, step)) is None:
             return fields
         shared = scalars_at(taken)[node] | {n: taken for n in anatomy.COUNTERS if n in node.shared}
         origin = sources[node][0].node if sources[node] else twins.get(node)
@@ -109,8 +100,24 @@ def refill(
     return root.rebuild(new_fields)
 
 
-# These follow from the step and the settings, and no setting is read back from a state.
-_REBUILT = {*anatomy.COUNTERS, "weight", "reach", "hyperparams"}
+def _step_of(
+    node: Node, sources: dict[Node, list[Saved]], twins: dict[Node, Node], overall: int
+) -> int | None:
+    """The steps behind a node, or `None` if it starts fresh."""
+    if node in twins and not node.buffers and (counters := twins[node].counters()):
+        return counters[0]
+    # A stage of Optax may correct its empty buffer's bias by its count.
+    is_foreign = not hasattr(states, node.kind) and "mini_step" not in node.shared
+    if is_foreign and node.buffers and not sources[node]:
+        return None
+    known = {source.name for taken in sources.values() for source in taken}
+    for scope in node.lineage():
+        if steps := [source.step for inner in scope.walk() for source in sources[inner]]:
+            return max(steps)
+        trained = {n for inner in scope.walk() for named in inner.buffers.values() for n in named}
+        if known and trained and known.isdisjoint(trained):
+            return None
+    return overall
 
 
 def _match(

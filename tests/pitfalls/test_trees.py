@@ -85,6 +85,16 @@ def test_a_gradient_of_another_shape_or_tree(row):
         tx.update({"layer": {"other": jnp.ones((3, 1))}}, tx.init(params), params, batch=None)
 
 
+def test_a_complex_gradient_of_a_real_parameter():
+    with pytest.raises(ValueError, match="is real, but its gradient is complex"):
+        first_update(ot.adam(0.1), jnp.ones(2), jnp.ones(2, jnp.complex64))
+
+
+def test_init_takes_shapes_as_optax_does():
+    tx, shape = ot.adamw(0.1), jax.ShapeDtypeStruct((2, 3), jnp.bfloat16)
+    chex.assert_trees_all_equal(tx.init(shape), tx.init(jnp.zeros_like(shape)))
+
+
 def test_the_shape_is_checked_against_the_buffers_without_params():
     tx = ot.adam(0.1)
     with pytest.raises(ValueError, match=r"'w'.*\(3,\).*\(3, 1\)"):
