@@ -86,7 +86,7 @@ def test_spring_and_the_trust_region_follow_their_loop(x64, solver):
     w, x, targets = f64(0, 20) / 2, f64(1, 5, 2), f64(2, 5, 3)
     grad = jax.jit(jax.grad(lambda w: jnp.mean(jnp.sum((network(w, x) - targets) ** 2, -1)) / 2))
     jacobian = jax.jit(jax.jacfwd(lambda w: network(w, x)))
-    settings = {"damping": lambda t: 0.5, "momentum": 0.8, "max_kl": 1e-3}
+    settings = {"damping": lambda t: 0.5, "momentum": 0.8, "max_kl": 2e-4}
     tx = ot.natural_gradient(
         0.05, lambda w, _: network(w, x), "gaussian", solver=solver, **settings
     )
@@ -102,7 +102,7 @@ def test_spring_and_the_trust_region_follow_their_loop(x64, solver):
         np.asarray(w) + np.cumsum(np.asarray(updates), 0), take(loop, 200), atol=1e-9, rtol=0
     )
     first = np.asarray(updates[0])
-    assert first @ explicit_fisher(network, w, x, "gaussian") @ first / 2 == pytest.approx(1e-3)
+    assert first @ explicit_fisher(network, w, x, "gaussian") @ first / 2 == pytest.approx(2e-4)
 
 
 @pytest.mark.parametrize("solver", ["dense", "cg"])

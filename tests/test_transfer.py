@@ -13,7 +13,8 @@ from tests.helpers import constant, normal, ramp, scan, types
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-RATE = ramp(0.02, 0.002, 100)
+# Much higher, and RMSProp oscillates, which magnifies a last-bit difference ten million times.
+RATE = ramp(0.005, 0.0005, 100)
 SMALL = {"w": np.ones((2, 3), np.float32), "b": np.ones(3, np.float32)}
 
 

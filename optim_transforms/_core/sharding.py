@@ -38,9 +38,9 @@ def like(array: jax.Array, reference: Any) -> jax.Array:
     return array
 
 
-def replicated(array: jax.Array) -> jax.Array:
-    """`array`, whole on every device of its mesh, so that it can take any shape."""
-    mesh = mesh_of(array)
+def replicated(array: jax.Array, peers: PyTree = None) -> jax.Array:
+    """`array`, whole on every device of its mesh or its `peers`', so that it can take any shape."""
+    mesh = mesh_of((array, peers))
     if mesh is None:
         return array
     whole = NamedSharding(mesh, PartitionSpec())

@@ -53,11 +53,11 @@ def size(x: Vector) -> int:
 
 def ravel(x: Vector) -> jax.Array:
     """One flat array."""
-    return jnp.concatenate([sharding.replicated(a).ravel() for a in x])
+    return jnp.concatenate([sharding.replicated(a, x).ravel() for a in x])
 
 
 def unravel(flat: jax.Array, like: Vector) -> Vector:
     """Undoes `ravel(like)`."""
     pieces = jax.lax.split(flat, [a.size for a in like])
     pairs = zip(pieces, like, strict=True)
-    return [sharding.like(sharding.replicated(p.reshape(a.shape)), a) for p, a in pairs]
+    return [sharding.like(sharding.replicated(p.reshape(a.shape), like), a) for p, a in pairs]

@@ -35,17 +35,18 @@ class _Absent(np.ndarray):
 _ABSENT = np.array(np.nan, np.float32).view(_Absent)
 
 
+# JAX would take a subclass of dict for a leaf.
+@jax.tree_util.register_pytree_with_keys_class
 class _Arrays(dict[str, np.ndarray]):
     def __missing__(self, name: str) -> np.ndarray:
         return _ABSENT
 
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[str, ...]]:
+        return [(jax.tree_util.DictKey(name), array) for name, array in self.items()], tuple(self)
 
-# JAX would take a subclass of dict for a leaf.
-jax.tree_util.register_pytree_with_keys(
-    _Arrays,
-    lambda arrays: ([(jax.tree_util.DictKey(k), v) for k, v in arrays.items()], tuple(arrays)),
-    lambda names, values: _Arrays(zip(names, values, strict=True)),
-)
+    @classmethod
+    def tree_unflatten(cls, names: Sequence[str], arrays: Sequence[Any]) -> "_Arrays":
+        return cls(zip(names, arrays, strict=True))
 
 
 def run(convert: Convert, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str, Any]:
