@@ -1,0 +1,37 @@
+"""Programs and saved states of a release keep working."""
+
+import json
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import serialization
+
+from tests import promises
+
+RECORDED = json.loads(promises.SIGNATURES.read_text())
+SAVED = {path.stem: path for path in sorted(promises.FIXTURES.glob("states/*.msgpack"))}
+
+
+def test_the_public_names_and_signatures_are_those_recorded():
+    assert promises.signatures() == RECORDED
+
+
+def test_every_transformation_has_a_saved_state():
+    assert SAVED.keys() == promises.ROWS.keys()
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_saved_state_opens_whole_and_steps(name):
+    saved = serialization.msgpack_restore(SAVED[name].read_bytes())
+    params = jax.tree.map(jnp.asarray, saved["params"])
+    target = promises.ROWS[name].build().init(params)
+    chex.assert_trees_all_equal_shapes_and_dtypes(
+        serialization.to_state_dict(target), saved["state"]
+    )
+    updates, _ = promises.step(name, params, serialization.from_state_dict(target, saved["state"]))
+    chex.assert_trees_all_close(
+        *optax.tree.cast((updates, saved["updates"]), jnp.float32), rtol=1e-3, atol=1e-5
+    )
