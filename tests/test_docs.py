@@ -1,0 +1,48 @@
+"""Runs every example in the README, the manual and the docstrings."""
+
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optim_transforms as ot
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+ROOT = Path(__file__).parents[1]
+NAMES = {"jax": jax, "jnp": jnp, "np": np, "optax": optax, "ot": ot}
+PAGES = {
+    page.name: page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+PUBLIC = {name: getattr(ot, name) for name in ot.__all__ if name != "pytorch"}
+PUBLIC |= {f"pytorch.{name}": getattr(ot.pytorch, name) for name in ot.pytorch.__all__}
+
+
+@pytest.mark.parametrize(
+    "page", sorted(name for name, text in PAGES.items() if "```python" in text)
+)
+def test_the_examples_of_a_page_run_in_order(page):
+    names = {} if page == "README.md" else dict(NAMES)
+    for example in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
+        if "import torch" in example:
+            importlib.import_module("tests.live_torch")
+        exec(compile(example, page, "exec"), names)
+
+
+@pytest.mark.parametrize("name", sorted(PUBLIC.keys() - {"Explanation", "OptimizerState"}))
+def test_each_docstring_has_an_example_that_holds(name):
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, dict(NAMES), name, None, 0)
+    results = doctest.DocTestRunner(verbose=False).run(example)
+    assert results.attempted
+    assert not results.failed
+
+
+def test_the_api_page_lists_every_export():
+    assert set(re.findall(r"::: optim_transforms\.(\S+)", PAGES["api.md"])) == PUBLIC.keys()
