@@ -8,7 +8,6 @@ from optim_transforms._blocks.adaptive import scale_by_adam, scale_by_rms, scale
 from optim_transforms._blocks.bias import bias_correction
 from optim_transforms._blocks.branches import divide_by_root, parallel
 from optim_transforms._blocks.curvature import scale_by_inverse_fisher, scale_by_inverse_hessian
-from optim_transforms._blocks.matrices import orthogonalize
 from optim_transforms._blocks.moments import (
     first_moment,
     running_max,
@@ -16,6 +15,7 @@ from optim_transforms._blocks.moments import (
     sum_of_squares,
 )
 from optim_transforms._blocks.momentum import momentum
+from optim_transforms._blocks.orthogonal import orthogonalize
 from optim_transforms._blocks.weight_decay import add_decayed_weights, decoupled_weight_decay
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.optimizer import make_optimizer
@@ -33,7 +33,8 @@ from optim_transforms._optimizers.descent import (
 )
 from optim_transforms._optimizers.muon import adamuon, muon, normuon
 from optim_transforms._optimizers.second_order import natural_gradient, newton
-from optim_transforms._tools.explanation import Explanation, explain
+from optim_transforms._tools.explain import explain
+from optim_transforms._tools.explanation import Explanation
 from optim_transforms._tools.look_ahead import actual_params
 from optim_transforms._tools.schedules import momentum_at_constant_friction
 from optim_transforms._tools.transfer import transfer_state

@@ -8,21 +8,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._blocks import rules
 from optim_transforms._core import (
     checks,
-    complex_pairs,
     dtypes,
     init_context,
     leaves,
     paths,
     protocol,
-    sharding,
 )
 from optim_transforms._core.settings import Setting, cast, setting
 from optim_transforms._core.states import CurvatureState
 from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._numerics import curvature, likelihoods, solvers, vectors
+from optim_transforms._numerics.subspace import Subspace
 from optim_transforms._numerics.vectors import Vector
 
 Model = Callable[[PyTree, Any], jax.Array]
@@ -151,19 +149,18 @@ def _inverse(
                 "A curvature method needs its data: call update(grads, state, params, batch=x)."
             )
         working = leaves.map_leaves(lambda leaf: leaf.update, updates, params)
-        state = state._replace(step=optax.safe_increment(step := state.step))
-        space = _Space(working)
+        space, next_step = Subspace(working), optax.safe_increment(state.step)
         if not space.size:
-            return working, state
+            return working, state._replace(step=next_step)
 
         # Curvature computed in half precision would be mostly rounding.
         whole, batch = dtypes.widen_half((params, extra["batch"]))
         matrix = curvature_of(lambda v: function(space.put(v, whole), batch), space.take(whole))
-        values = {k: cast(v, space.dtype) for k, v in rules.evaluate(settings, step).items()}
+        values = {name: cast(value(state.step), space.dtype) for name, value in settings.items()}
         previous = [] if state.direction is None else space.take(state.direction)
         v, solution = solve(matrix, space.take(working), previous, values)
         return space.put(v, working), CurvatureState(
-            step=state.step,
+            step=next_step,
             direction=space.put(solution.direction, state.direction) if previous else None,
             relative_residual=protocol.next_record(
                 solution.relative_residual, state.relative_residual
@@ -172,29 +169,6 @@ def _inverse(
         )
 
     return protocol.transformation(init, update, settings.values())
-
-
-class _Space:
-    """The leaves that have a gradient, as one real vector. The others are held constant."""
-
-    def __init__(self, gradients: PyTree) -> None:
-        self._names = list(paths.named_leaves(gradients))
-        self.dtype = dtypes.scalar_dtype(gradients)
-        self.size = optax.tree.size(gradients)
-
-    def take(self, tree: PyTree) -> Vector:
-        named = paths.named_leaves(tree)
-        return [jnp.asarray(complex_pairs.split(named[name]), self.dtype) for name in self._names]
-
-    def put(self, vector: Vector, tree: PyTree) -> PyTree:
-        named = paths.named_leaves(tree)
-
-        def restore(name: str, array: jax.Array) -> jax.Array:
-            joined = complex_pairs.join(array, named[name]).astype(dtypes.dtype_of(named[name]))
-            return sharding.like(joined, named[name])
-
-        pairs = zip(self._names, vector, strict=True)
-        return paths.replace_leaves(tree, {name: restore(name, array) for name, array in pairs})
 
 
 def _refuse_masked(params: PyTree) -> None:

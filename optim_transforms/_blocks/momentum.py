@@ -9,7 +9,7 @@ from optim_transforms._core import checks, states
 from optim_transforms._core.settings import DECAY, FINITE, FRACTION, Setting, cast, setting
 from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
 
-FORMS = ("sutskever", "pytorch_note", "pytorch")
+_FORMS = ("sutskever", "pytorch_note", "pytorch")
 
 
 def momentum(
@@ -70,7 +70,7 @@ def look_ahead(
     One rule serves every form: w ← μw + kg; φ ← φ - ηg - cw; θ = φ + cw. The state keeps c as
     `reach`. Sutskever's form stores -w and -c, which makes its trace a velocity.
     """
-    checks.choice("form", form, FORMS)
+    checks.choice("form", form, _FORMS)
     has_rate_inside = form == "sutskever"
 
     def reach(step: jax.Array) -> Scalar:
@@ -83,7 +83,7 @@ def look_ahead(
     def advance(
         update: jax.Array, trace: jax.Array, rate: Scalar, decay: Scalar, reach: Scalar
     ) -> jax.Array:
-        keep, take = paused(decay, 1.0) if pause_at_zero else (decay, 1.0)
+        keep, take = _paused(decay, 1.0) if pause_at_zero else (decay, 1.0)
         return keep * trace + (-rate if has_rate_inside else take) * update
 
     return rules.buffered(
@@ -113,7 +113,7 @@ def pytorch_momentum(decay: Setting, dampening: Setting) -> Transformation:
         return jnp.where(first, 0, jnp.asarray(dampening(step), float))
 
     def advance(update: jax.Array, trace: jax.Array, decay: Scalar, dampening: Scalar) -> jax.Array:
-        keep, take = paused(decay, 1 - dampening)
+        keep, take = _paused(decay, 1 - dampening)
         return keep * trace + take * update
 
     return rules.buffered(
@@ -127,6 +127,6 @@ def pytorch_momentum(decay: Setting, dampening: Setting) -> Transformation:
     )
 
 
-def paused(keep: Scalar, take: Scalar) -> tuple[Scalar, Scalar]:
+def _paused(keep: Scalar, take: Scalar) -> tuple[Scalar, Scalar]:
     """The weights of the old trace and of the gradient, or (1, 0) where the first is 0."""
     return jnp.where(keep == 0, 1.0, keep), jnp.where(keep == 0, 0.0, take)

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._blocks.matrices import Matrices
 from optim_transforms._core import dtypes, init_context, paths, protocol
+from optim_transforms._core.matrix import Matrices
 from optim_transforms._core.routing.find import Routing, check_overrides, route
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
 

@@ -30,7 +30,7 @@ def elementwise(rule: Callable[..., jax.Array], **settings: Setting) -> Transfor
     """A block with no buffer, from `rule(update, **values)`."""
 
     def on_trees(updates: PyTree, params: PyTree, step: jax.Array) -> PyTree:
-        values = evaluate(settings, step)
+        values = _evaluate(settings, step)
         return leaves.map_leaves(
             lambda leaf: leaves.apply(rule, leaf.update, **values), updates, params
         )
@@ -66,7 +66,7 @@ def buffered(
     def init(params: PyTree) -> Any:
         value = 0.0 if initial is None else initial(jnp.zeros((), jnp.int32))
         buffers = leaves.map_floating(
-            lambda param: sharding.full_like(param, value, storage_dtype(param, dtype, real)),
+            lambda param: sharding.full_like(param, value, _storage_dtype(param, dtype, real)),
             params,
         )
         records = [] if record is None else [protocol.first_record(record, params)]
@@ -76,7 +76,7 @@ def buffered(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, Any]:
         checks.state(state, state_class)
-        values = evaluate(settings, state.step)
+        values = _evaluate(settings, state.step)
 
         def step_leaf(leaf: leaves.Leaf) -> tuple[Any, Any]:
             if leaf.update is None:
@@ -84,7 +84,7 @@ def buffered(
             update = leaf.update.astype(dtypes.working_dtype(leaf.update, leaf.buffer))
             working = jnp.finfo(update.dtype).dtype if real else update.dtype
             new = leaves.apply(advance, update, jnp.asarray(leaf.buffer, working), **values)
-            stored = store(new, leaf.buffer, f"{field}/{leaf.name}", state.step)
+            stored = _store(new, leaf.buffer, f"{field}/{leaf.name}", state.step)
             # The output comes from what is stored, so that XLA needs no copy of the old buffer.
             new = stored.astype(working)
             return new if emit is None else leaves.apply(emit, update, new, **values), stored
@@ -98,12 +98,12 @@ def buffered(
     return protocol.transformation(init, update, [*settings.values(), *filter(None, [initial])])
 
 
-def evaluate(settings: dict[str, Setting], step: jax.Array) -> dict[str, Scalar]:
+def _evaluate(settings: dict[str, Setting], step: jax.Array) -> dict[str, Scalar]:
     """The value of each setting at `step`."""
     return {name: setting(step) for name, setting in settings.items()}
 
 
-def storage_dtype(param: Any, requested: np.dtype | None, real: bool) -> np.dtype:
+def _storage_dtype(param: Any, requested: np.dtype | None, real: bool) -> np.dtype:
     """The dtype of a parameter's buffer. No complex dtype is narrower than complex64."""
     working = dtypes.working_dtype(param)
     precision = jnp.finfo(working if requested is None else requested).dtype
@@ -111,7 +111,7 @@ def storage_dtype(param: Any, requested: np.dtype | None, real: bool) -> np.dtyp
     return dtypes.wider(precision, jnp.complex64) if is_complex else precision
 
 
-def store(value: jax.Array, buffer: jax.Array, name: str, step: jax.Array) -> jax.Array:
+def _store(value: jax.Array, buffer: jax.Array, name: str, step: jax.Array) -> jax.Array:
     """`value` with the dtype and sharding of `buffer`, rounded without bias if that is bfloat16."""
     if buffer.dtype == jnp.bfloat16:
         bits = rounding.random_bits(value.shape, paths.fingerprint(name), step)

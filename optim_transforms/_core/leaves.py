@@ -46,13 +46,10 @@ def align(
         witness = param if params is not None else buffer if buffered else gradient
         update = None
         if gradient is not None and dtypes.dtype_of(gradient) != jax.dtypes.float0:
-            _check_gradient(name, gradient, witness)
+            _check_shape(name, gradient, witness)
+            _check_real(name, gradient, param)
             if dtypes.is_floating(witness):
                 update = jnp.asarray(gradient).astype(dtypes.working_dtype(gradient, witness))
-        if update is not None and is_complex(update) and not (params is None or is_complex(param)):
-            raise ValueError(
-                f"{paths.label(name)} is real, but its gradient is complex. Pass the real part."
-            )
         if update is not None and buffered and not dtypes.is_floating(buffer):
             raise ValueError(
                 f"The state has no buffer for {paths.label(name)}. Call init with the parameters "
@@ -153,7 +150,7 @@ def _flatten_like(structure: Any, names: list[str], tree: PyTree, what: str) -> 
         ) from error
 
 
-def _check_gradient(name: str, gradient: Any, like: Any) -> None:
+def _check_shape(name: str, gradient: Any, like: Any) -> None:
     if like is None:
         return
     if not jax.tree_util.all_leaves([like]):
@@ -162,4 +159,11 @@ def _check_gradient(name: str, gradient: Any, like: Any) -> None:
         raise ValueError(
             f"{paths.label(name)} has shape {jnp.shape(like)}, but its gradient has shape "
             f"{jnp.shape(gradient)}. Give each gradient its parameter's shape."
+        )
+
+
+def _check_real(name: str, gradient: Any, param: Any) -> None:
+    if is_complex(gradient) and dtypes.is_floating(param) and not is_complex(param):
+        raise ValueError(
+            f"{paths.label(name)} is real, but its gradient is complex. Pass the real part."
         )

@@ -41,6 +41,9 @@ class Matrix:
         checks.integer("blocks", self.blocks, least=1)
 
 
+Matrices = dict[str, Matrix]
+
+
 def check_fits(matrix: Matrix, name: str, shape: tuple[int, ...]) -> None:
     """Refuses a `matrix` that does not describe an array of `shape`."""
     axes, rank = matrix.inputs + matrix.outputs, len(shape)

@@ -9,7 +9,7 @@ from optim_transforms._core import checks
 Row: TypeAlias = tuple[float, float, float]
 Table: TypeAlias = tuple[Row, ...]
 
-JORDAN: Table = ((3.4445, -4.7750, 2.0315),) * 5
+_JORDAN: Table = ((3.4445, -4.7750, 2.0315),) * 5
 
 _SMALLEST = 1e-3  # the least singular value that Polar Express is designed for
 _CUSHION = 0.02  # keeps a polynomial from sending the middle of its interval close to zero
@@ -47,7 +47,7 @@ def polar_express(steps: int = 5) -> Table:
 def as_table(name: str, rows: Any) -> Table:
     """Checks a user's table. `None` gives the default."""
     if rows is None:
-        return JORDAN
+        return _JORDAN
     expected = "rows of three finite numbers (a, b, c), one row for each iteration"
     try:
         table = np.asarray(rows, np.float64)

@@ -5,15 +5,16 @@ from typing import Any
 
 import optax
 
-from optim_transforms._blocks import matrices as matrix_blocks
+from optim_transforms._blocks import matrix_scaling
 from optim_transforms._blocks.adaptive import scale_by_adam
 from optim_transforms._blocks.branches import divide_by_root
-from optim_transforms._blocks.matrices import Matrices
 from optim_transforms._blocks.moments import first_moment, second_moment
+from optim_transforms._blocks.orthogonal import orthogonalize_routed
 from optim_transforms._blocks.routed import matrices_or_fallback
 from optim_transforms._blocks.scaling import scale_by_rate, scale_by_sign
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
+from optim_transforms._core.matrix import Matrices
 from optim_transforms._core.optimizer import finish
 from optim_transforms._core.routing.find import Routing
 from optim_transforms._core.settings import DECAY, setting
@@ -59,11 +60,11 @@ def muon(
         >>> print(f"{updates['kernel'][0, 0]:.1f} {updates['bias'][0]:.1f}")
         -0.7 -1.0
     """
-    checks.choice("scaling", scaling, matrix_blocks.SCALINGS)
+    checks.choice("scaling", scaling, matrix_scaling.SCALINGS)
     return _muon_family(
         learning_rate,
         _momentum(momentum, nesterov, mu_dtype),
-        lambda found: [matrix_blocks.scale_by_shape(found, scaling)],
+        lambda found: [matrix_scaling.scale_by_shape(found, scaling)],
         weight_decay=weight_decay,
         coefficients=coefficients,
         matrices=matrices,
@@ -111,7 +112,7 @@ def adamuon(
         ),
         lambda found: [
             divide_by_root(optax.identity(), nu, eps=eps),
-            matrix_blocks.scale_to_adam_rms(found),
+            matrix_scaling.scale_to_adam_rms(found),
         ],
         weight_decay=weight_decay,
         coefficients=coefficients,
@@ -151,8 +152,8 @@ def normuon(
         learning_rate,
         _momentum(momentum, nesterov, mu_dtype),
         lambda found: [
-            divide_by_root(optax.identity(), matrix_blocks.per_neuron(found, nu), eps=eps),
-            matrix_blocks.scale_to_adam_rms(found),
+            divide_by_root(optax.identity(), matrix_scaling.per_neuron(found, nu), eps=eps),
+            matrix_scaling.scale_to_adam_rms(found),
         ],
         weight_decay=weight_decay,
         coefficients=coefficients,
@@ -176,7 +177,7 @@ def _muon_family(
     def for_matrices(found: Matrices) -> Transformation:
         return optax.chain(
             before,
-            matrix_blocks.orthogonalize_routed(lambda _: found, table),
+            orthogonalize_routed(lambda _: found, table),
             *after(found),
             add_decayed_weights(weight_decay),
             scale_by_rate(rate),

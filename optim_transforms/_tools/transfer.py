@@ -10,7 +10,8 @@ from optim_transforms._core import checks
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._tools import anatomy
 from optim_transforms._tools.anatomy import Node
-from optim_transforms._tools.refill import STATISTICS, Saved, refill
+from optim_transforms._tools.matching import STATISTICS, Saved
+from optim_transforms._tools.refill import refill
 
 
 def transfer_state(

@@ -11,7 +11,7 @@ import optim_transforms as ot
 from optim_transforms.demo import text, training, transformer
 from optim_transforms.demo.contenders import CONTENDERS, DEFAULT
 
-_POINTS = 12  # on each learning curve
+_POINTS = 10  # on each learning curve
 
 
 class _Parser(argparse.ArgumentParser):

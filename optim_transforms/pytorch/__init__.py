@@ -4,9 +4,11 @@ Each optimizer takes the arguments and defaults of its `torch.optim` class, less
 switches that only pick an implementation. Any real-valued setting may be a schedule.
 """
 
+from optim_transforms.pytorch._adaptive import adagrad, adam, adamw, nadam, rmsprop
 from optim_transforms.pytorch._import_state import import_state
+from optim_transforms.pytorch._muon import muon
 from optim_transforms.pytorch._one_cycle import one_cycle
-from optim_transforms.pytorch._optimizers import adagrad, adam, adamw, muon, nadam, rmsprop, sgd
+from optim_transforms.pytorch._sgd import sgd
 
 __all__ = [
     "adagrad",

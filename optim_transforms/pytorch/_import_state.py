@@ -8,7 +8,8 @@ import numpy as np
 
 from optim_transforms._core import checks, complex_pairs, init_context, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._tools.refill import STATISTICS, Saved, refill
+from optim_transforms._tools.matching import STATISTICS, Saved
+from optim_transforms._tools.refill import refill
 from optim_transforms.pytorch import _convert
 
 _ADAM = {"exp_avg": "mu", "exp_avg_sq": "nu"}

@@ -15,6 +15,9 @@ from optim_transforms._core.types import PyTree
 
 Routing: TypeAlias = Mapping[str, Matrix | None]
 
+# Tables have the same layout in every framework, and PyTorch reads their rows as outputs.
+_BY_ROWS = Matrix(inputs=(1,), outputs=(0,))
+
 
 def find_matrices(params: PyTree, overrides: Routing | None = None) -> dict[str, Matrix | None]:
     """Says for each leaf whether Muon takes it, and along which axes.
@@ -85,10 +88,6 @@ def route(params: PyTree, overrides: Routing | None, *, by_role: bool) -> dict[s
         name: decide(name, leaf, parent)
         for (name, leaf), parent in zip(leaves.items(), equinox.parents(params), strict=True)
     }
-
-
-# Tables have the same layout in every framework, and PyTorch reads their rows as outputs.
-_BY_ROWS = Matrix(inputs=(1,), outputs=(0,))
 
 
 def check_overrides(overrides: Any) -> None:

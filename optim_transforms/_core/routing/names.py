@@ -30,7 +30,7 @@ def common_length(sequences: Iterable[Sequence[object]]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
 
-def words(part: str) -> list[str]:
+def _words(part: str) -> list[str]:
     """The words of "MultiHeadAttention_0" or "lm_head", in lower case."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", part)]
 
@@ -57,7 +57,7 @@ def is_head(parts: Parts, shared: int) -> bool:
 
     The first `shared` parts are on every path. They name the model, as in "classifier/linear_0/w".
     """
-    own = [words(part) for part in parts[min(shared, max(len(parts) - 2, 0)) :]]
+    own = [_words(part) for part in parts[min(shared, max(len(parts) - 2, 0)) :]]
     for index, part in enumerate(own):
         named_head = "head" in part and (part[0] == "head" or part[-1] == "head")
         in_attention = any(_ATTENTION.intersection(other) for other in own[max(index - 1, 0) :])
@@ -68,25 +68,25 @@ def is_head(parts: Parts, shared: int) -> bool:
 
 def is_convolution(parts: Parts) -> bool:
     """Whether the leaf's module calls itself a convolution."""
-    module = words(parts[-2]) if len(parts) > 1 else []
+    module = _words(parts[-2]) if len(parts) > 1 else []
     return any(word.endswith(("conv", "convolution")) for word in module)
 
 
 def is_dense(parts: Parts) -> bool:
     """Whether the leaf's module has a framework's automatic name for a dense layer."""
-    module = words(parts[-2]) if len(parts) > 1 else []
+    module = _words(parts[-2]) if len(parts) > 1 else []
     return module[-1:] in (["dense"], ["linear"])
 
 
 def is_stack(part: str) -> bool:
     """Whether a module's name suggests many layers in one: "blocks", but not "blocks_3"."""
-    found = words(part)
+    found = _words(part)
     numbered = part[-1:].isdigit() and not {"scan", "vmap"}.intersection(found)
     return bool(_STACK.intersection(found)) and not numbered
 
 
 def _leaf(parts: Parts) -> list[str]:
-    return next((found for part in reversed(parts) if (found := words(part))), [])
+    return next((found for part in reversed(parts) if (found := _words(part))), [])
 
 
 def _owner(parts: Parts) -> list[str]:

@@ -1,11 +1,10 @@
-"""The optimizers of `torch.optim`, as chains of our blocks."""
+"""The adaptive optimizers of `torch.optim`, as chains of our blocks."""
 
 from typing import Any
 
 import optax
 
 from optim_transforms._blocks import bias
-from optim_transforms._blocks import matrices as matrix_blocks
 from optim_transforms._blocks.adaptive import scale_by_rms
 from optim_transforms._blocks.branches import divide_by_root
 from optim_transforms._blocks.moments import (
@@ -14,16 +13,13 @@ from optim_transforms._blocks.moments import (
     second_moment,
     sum_of_squares,
 )
-from optim_transforms._blocks.momentum import look_ahead, pytorch_momentum
-from optim_transforms._blocks.routed import all_matrices
+from optim_transforms._blocks.momentum import pytorch_momentum
 from optim_transforms._blocks.scaling import scale_by
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
-from optim_transforms._core.optimizer import finish, make_optimizer
-from optim_transforms._core.routing.find import Routing
-from optim_transforms._core.settings import DECAY, FRACTION, Setting, cast, setting
+from optim_transforms._core.optimizer import make_optimizer
+from optim_transforms._core.settings import DECAY, Setting, cast, setting
 from optim_transforms._core.types import Scalar, ScalarOrSchedule, Transformation
-from optim_transforms._numerics.coefficients import as_table
 from optim_transforms.pytorch._conventions import (
     componentwise,
     gradient,
@@ -33,37 +29,6 @@ from optim_transforms.pytorch._conventions import (
 )
 
 Betas = tuple[ScalarOrSchedule, ScalarOrSchedule]
-
-_SCALINGS = {None: "width", "original": "width", "match_rms_adamw": "match_adamw"}
-
-
-def sgd(
-    lr: ScalarOrSchedule = 1e-3,
-    momentum: ScalarOrSchedule = 0,
-    dampening: ScalarOrSchedule = 0,
-    weight_decay: ScalarOrSchedule = 0,
-    nesterov: bool = False,
-    *,
-    maximize: bool = False,
-) -> Transformation:
-    """`torch.optim.SGD`. The first step is not dampened, and a plain 0 momentum keeps no buffer.
-
-    Examples:
-        >>> tx = ot.pytorch.sgd(0.5, momentum=0.9, dampening=0.5)
-        >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
-        [-2.]
-    """
-    rate, decay = setting("lr", lr), setting("momentum", momentum, DECAY)
-    damp = setting("dampening", dampening, FRACTION)
-    checks.nesterov(nesterov, has_momentum=not decay.is_zero)
-    first = gradient(maximize, weight_decay)
-    if not nesterov:
-        blocks = [] if decay.is_zero else [pytorch_momentum(decay, damp)]
-        return labelled("SGD", make_optimizer(rate, first, *blocks))
-    if not damp.may_be_zero:
-        raise ValueError(f"nesterov=True needs dampening=0, as in PyTorch, got {dampening!r}")
-    step = look_ahead(rate, decay, "pytorch", pause_at_zero=True)
-    return labelled("SGD", finish(rate, first, step))
 
 
 def adagrad(
@@ -205,48 +170,6 @@ def nadam(
         eps=eps,
     )
     return labelled("NAdam", _decayed(lr, scale, weight_decay, decoupled_weight_decay, maximize))
-
-
-def muon(
-    lr: ScalarOrSchedule = 1e-3,
-    weight_decay: ScalarOrSchedule = 0.1,
-    momentum: ScalarOrSchedule = 0.95,
-    nesterov: bool = True,
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
-    eps: ScalarOrSchedule = 1e-7,
-    ns_steps: int = 5,
-    adjust_lr_fn: str | None = None,
-    *,
-    matrices: Routing | None = None,
-) -> Transformation:
-    """`torch.optim.Muon`, less the error of its bfloat16 iteration.
-
-    As in PyTorch there is no fallback: every leaf of rank 2 is a matrix, and a leaf that is no
-    matrix is refused, so give those to another optimizer with `optax.partition`. The axes are those
-    of `find_matrices`. For weights kept in PyTorch's (out, in) layout in plain containers, pass
-    `matrices={"*": Matrix(inputs=(1,), outputs=(0,))}`.
-
-    Examples:
-        >>> tx, params = ot.pytorch.muon(1.0), jnp.zeros((25, 25))
-        >>> print(f"{tx.update(jnp.eye(25), tx.init(params), params)[0][0, 0]:.1f}")
-        -0.7
-    """
-    checks.choice("adjust_lr_fn", adjust_lr_fn, _SCALINGS)
-    checks.integer("ns_steps", ns_steps, least=1)
-    table = as_table("ns_coefficients", [ns_coefficients]) * ns_steps
-    least_norm = setting("eps", eps)
-
-    def for_matrices(found: matrix_blocks.Matrices) -> Transformation:
-        return optax.chain(
-            first_moment(setting("momentum", momentum, DECAY), nesterov=nesterov),
-            matrix_blocks.orthogonalize_routed(lambda _: found, table, least_norm),
-            matrix_blocks.scale_by_shape(found, _SCALINGS[adjust_lr_fn]),
-        )
-
-    tx = make_optimizer(
-        setting("lr", lr), all_matrices(matrices, for_matrices), add_decayed_weights(weight_decay)
-    )
-    return labelled("Muon", tx)
 
 
 def _decayed(

@@ -1,0 +1,65 @@
+"""`torch.optim.Muon`, as a chain of our blocks."""
+
+import optax
+
+from optim_transforms._blocks import matrix_scaling
+from optim_transforms._blocks.moments import (
+    first_moment,
+)
+from optim_transforms._blocks.orthogonal import orthogonalize_routed
+from optim_transforms._blocks.routed import all_matrices
+from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._core import checks
+from optim_transforms._core.matrix import Matrices
+from optim_transforms._core.optimizer import make_optimizer
+from optim_transforms._core.routing.find import Routing
+from optim_transforms._core.settings import DECAY, setting
+from optim_transforms._core.types import ScalarOrSchedule, Transformation
+from optim_transforms._numerics.coefficients import as_table
+from optim_transforms.pytorch._conventions import (
+    labelled,
+)
+
+_SCALINGS = {None: "width", "original": "width", "match_rms_adamw": "match_adamw"}
+
+
+def muon(
+    lr: ScalarOrSchedule = 1e-3,
+    weight_decay: ScalarOrSchedule = 0.1,
+    momentum: ScalarOrSchedule = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    eps: ScalarOrSchedule = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+    *,
+    matrices: Routing | None = None,
+) -> Transformation:
+    """`torch.optim.Muon`, less the error of its bfloat16 iteration.
+
+    As in PyTorch there is no fallback: every leaf of rank 2 is a matrix, and a leaf that is no
+    matrix is refused, so give those to another optimizer with `optax.partition`. The axes are those
+    of `find_matrices`. For weights kept in PyTorch's (out, in) layout in plain containers, pass
+    `matrices={"*": Matrix(inputs=(1,), outputs=(0,))}`.
+
+    Examples:
+        >>> tx, params = ot.pytorch.muon(1.0), jnp.zeros((25, 25))
+        >>> print(f"{tx.update(jnp.eye(25), tx.init(params), params)[0][0, 0]:.1f}")
+        -0.7
+    """
+    checks.choice("adjust_lr_fn", adjust_lr_fn, _SCALINGS)
+    checks.integer("ns_steps", ns_steps, least=1)
+    table = as_table("ns_coefficients", [ns_coefficients]) * ns_steps
+    least_norm = setting("eps", eps)
+
+    def for_matrices(found: Matrices) -> Transformation:
+        return optax.chain(
+            first_moment(setting("momentum", momentum, DECAY), nesterov=nesterov),
+            orthogonalize_routed(lambda _: found, table, least_norm),
+            matrix_scaling.scale_by_shape(found, _SCALINGS[adjust_lr_fn]),
+        )
+
+    tx = make_optimizer(
+        setting("lr", lr), all_matrices(matrices, for_matrices), add_decayed_weights(weight_decay)
+    )
+    return labelled("Muon", tx)
