@@ -1,3 +1,6 @@
+import gc
+import os
+
 import jax
 import pytest
 
@@ -5,8 +8,16 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
-# The tests spend their time compiling. This spares LLVM; XLA fuses as it always does.
-jax.config.update("jax_disable_most_optimizations", True)
+
+# The tests spend their time compiling. XLA's cheapest code generation more than halves it.
+if not os.environ.get("FULL_COMPILE"):
+    jax.config.update("jax_disable_most_optimizations", True)
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+# Each full collection walks everything that JAX has cached.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture
