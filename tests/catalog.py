@@ -12,6 +12,9 @@ import pytest
 import optim_transforms as ot
 from tests.helpers import normal
 
+EXPORTS = {name: getattr(ot, name) for name in ot.__all__ if name != "pytorch"}
+EXPORTS |= {f"pytorch.{name}": getattr(ot.pytorch, name) for name in ot.pytorch.__all__}
+
 
 def model(params, batch):
     """Two outputs that depend on every floating leaf, for any tree."""

@@ -10,7 +10,8 @@ import numpy as np
 from flax import serialization
 
 import optim_transforms as ot
-from tests.catalog import BLOCKS, OPTIMIZERS, WRAPPERS
+from optim_transforms._core import states
+from tests.catalog import BLOCKS, EXPORTS, OPTIMIZERS, WRAPPERS
 from tests.helpers import apply
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -19,9 +20,13 @@ ROWS = OPTIMIZERS | BLOCKS | WRAPPERS
 
 
 def signatures():
-    """For each public name, the [name, kind, default] of each parameter."""
-    public = {name: getattr(ot, name) for name in ot.__all__ if name != "pytorch"}
-    public |= {f"pytorch.{name}": getattr(ot.pytorch, name) for name in ot.pytorch.__all__}
+    """For each public name, the [name, kind, default] of each parameter.
+
+    The state classes are listed too. A pickle holds their module and name, and a checkpoint of
+    bare leaves, such as Equinox's, depends on the order of their fields.
+    """
+    classes = [value for value in vars(states).values() if hasattr(value, "_fields")]
+    public = EXPORTS | {f"{kind.__module__}.{kind.__name__}": kind for kind in classes}
     public["Explanation.rows[0]"] = type(ot.explain(ot.sgd(0.1), jnp.ones(1)).rows[0])
     public["pytorch.one_cycle()"] = type(ot.pytorch.one_cycle(0.1, 10))
     return {

@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
+from tests.catalog import EXPORTS
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -21,8 +22,6 @@ PAGES = {
     page.name: page.read_text(encoding="utf-8")
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
-PUBLIC = {name: getattr(ot, name) for name in ot.__all__ if name != "pytorch"}
-PUBLIC |= {f"pytorch.{name}": getattr(ot.pytorch, name) for name in ot.pytorch.__all__}
 
 
 @pytest.mark.parametrize(
@@ -36,13 +35,13 @@ def test_the_examples_of_a_page_run_in_order(page):
         exec(compile(example, page, "exec"), names)
 
 
-@pytest.mark.parametrize("name", sorted(PUBLIC.keys() - {"Explanation", "OptimizerState"}))
+@pytest.mark.parametrize("name", sorted(EXPORTS.keys() - {"Explanation", "OptimizerState"}))
 def test_each_docstring_has_an_example_that_holds(name):
-    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, dict(NAMES), name, None, 0)
+    example = doctest.DocTestParser().get_doctest(EXPORTS[name].__doc__, dict(NAMES), name, None, 0)
     results = doctest.DocTestRunner(verbose=False).run(example)
     assert results.attempted
     assert not results.failed
 
 
 def test_the_api_page_lists_every_export():
-    assert set(re.findall(r"::: optim_transforms\.(\S+)", PAGES["api.md"])) == PUBLIC.keys()
+    assert set(re.findall(r"::: optim_transforms\.(\S+)", PAGES["api.md"])) == EXPORTS.keys()
