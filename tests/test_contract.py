@@ -4,6 +4,7 @@ import inspect
 
 import chex
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -12,19 +13,18 @@ from jax.test_util import check_grads
 
 import optim_transforms as ot
 from tests import helpers
-from tests.catalog import BLOCKS, OPTIMIZERS, WRAPPERS, each, tree_for
+from tests.catalog import BLOCKS, EXPORTS, OPTIMIZERS, WRAPPERS, each, tree_for
 from tests.helpers import apply, constant, scan, stepper, types
 
 NOT_TRANSFORMATIONS = {
     *("Explanation", "Matrix", "OptimizerState", "actual_params", "explain", "find_matrices"),
     *("make_optimizer", "momentum_at_constant_friction", "polar_express", "transfer_state"),
-    *("pytorch", "pytorch.import_state", "pytorch.one_cycle"),
+    *("pytorch.import_state", "pytorch.one_cycle"),
 }
 
 
 def test_every_export_has_a_row():
-    exports = {*ot.__all__, *(f"pytorch.{name}" for name in ot.pytorch.__all__)}
-    assert exports - NOT_TRANSFORMATIONS == {
+    assert EXPORTS.keys() - NOT_TRANSFORMATIONS == {
         n.split("-")[0] for n in OPTIMIZERS | BLOCKS | WRAPPERS
     }
 
@@ -193,8 +193,10 @@ def test_a_restored_state_obeys_the_new_settings():
 @pytest.mark.parametrize("gradient_dtype", [jnp.float32, jnp.bfloat16])
 def test_no_array_sized_temporaries(tx, gradient_dtype):
     params = {"w": jnp.ones((512, 1024))}
-    step = jax.jit(stepper(tx), donate_argnums=(0, 1))
-    compiled = step.lower(
-        params, tx.init(params), optax.tree.cast(params, gradient_dtype)
-    ).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < params["w"].nbytes / 100
+    step, state = jax.jit(stepper(tx), donate_argnums=(0, 1)), tx.init(params)
+    compiled = step.lower(params, state, optax.tree.cast(params, gradient_dtype)).compile()
+    temporary = compiled.memory_analysis().temp_size_in_bytes
+    if jax.__version_info__ < (0, 9, 2):
+        # That XLA copies each bfloat16 buffer once, a limit that docs/precision.md states.
+        temporary -= sum(x.nbytes for x in jax.tree.leaves(state) if x.dtype == jnp.bfloat16)
+    assert temporary < params["w"].nbytes / 100

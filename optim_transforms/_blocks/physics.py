@@ -44,9 +44,18 @@ def add_thermal_noise(rate: Setting, temperature: Setting, seed: Any) -> Transfo
 
         def heat(leaf: leaves.Leaf) -> jax.Array:
             leaf_key = jax.random.fold_in(key, jnp.uint32(paths.fingerprint(leaf.name)))
-            noise = jax.random.normal(leaf_key, leaf.update.shape, leaf.update.dtype)
-            return leaves.apply(add, leaf.update, sharding.like(noise, leaf.update), **values)
+            noise = _normal_like(leaf_key, leaf.update)
+            return leaves.apply(add, leaf.update, noise, **values)
 
         return leaves.map_leaves(heat, updates, params)
 
     return rules.stepped(on_trees, rate, temperature)
+
+
+def _normal_like(key: jax.Array, like: jax.Array) -> jax.Array:
+    """Noise that is drawn where it is needed: resharding it afterwards can cost collectives."""
+
+    def draw(key: jax.Array) -> list[jax.Array]:
+        return [jax.random.normal(key, like.shape, like.dtype)]
+
+    return sharding.with_free_layout(draw, [like])(key)[0]

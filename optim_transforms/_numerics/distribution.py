@@ -76,6 +76,8 @@ def _spread(
 
 def _through(stack: jax.Array, mesh: AbstractMesh, stages: list[tuple[str, ...]]) -> jax.Array:
     """Shards the stack's first axis over each of `stages` in turn, and leaves the others free."""
+    if mesh.manual_axes and jax.__version_info__ < (0, 8):
+        return stack  # that JAX refuses these constraints inside a user's shard_map
     for axes in stages:
         spec = PartitionSpec(axes or None, *[PartitionSpec.UNCONSTRAINED] * 2)
         stack = jax.lax.with_sharding_constraint(stack, NamedSharding(mesh, spec))

@@ -28,8 +28,13 @@ def test_a_long_bfloat16_run_is_the_float32_run_rounded_once(row):
     def last(dtype):
         tx = row.build()
         params, grads = (optax.tree.cast(tree_for(row, i, BF16), dtype) for i in (0, 1))
-        start = grads, tx.init(params)
-        return jax.lax.fori_loop(0, 1000, lambda t, c: tx.update(grads, c[1], params), start)[0]
+
+        def step(t, carry):
+            # Under a constant gradient, a centered variance would be nothing but rounding.
+            scaled = optax.tree.scale((1 + t % 2).astype(dtype), grads)
+            return tx.update(scaled, carry[1], params)
+
+        return jax.lax.fori_loop(0, 1000, step, (grads, tx.init(params)))[0]
 
     chex.assert_trees_all_equal(last(BF16), optax.tree.cast(last(jnp.float32), BF16))
 
