@@ -172,11 +172,9 @@ def _inverse(
 
 
 def _refuse_masked(params: PyTree) -> None:
-    names, nodes, _ = paths.flatten_with_names(params, lambda x: isinstance(x, optax.MaskedNode))
-    for name, node in zip(names, nodes, strict=True):
-        if isinstance(node, optax.MaskedNode):
-            raise ValueError(
-                f"A curvature method calls the model, but optax.masked or optax.partition hides "
-                f"{paths.label(name)} from it. To freeze a leaf, give it a None gradient, or "
-                "close over it in the model and leave it out of params."
-            )
+    if hidden := set(paths.every_name(params)) - set(paths.flatten_with_names(params)[0]):
+        raise ValueError(
+            f"A curvature method calls the model, but optax.masked or optax.partition hides "
+            f"{paths.label(min(hidden))} from it. To freeze a leaf, give it a None gradient, or "
+            "close over it in the model and leave it out of params."
+        )

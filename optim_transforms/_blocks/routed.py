@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import dtypes, init_context, paths, protocol
+from optim_transforms._core import dtypes, init_context, leaves, paths, protocol
 from optim_transforms._core.matrix import Matrices
 from optim_transforms._core.routing.find import Routing, check_overrides, route
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
@@ -72,6 +72,8 @@ def _routed(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, Any]:
         routing = route(updates if params is None else params, overrides, by_role=by_role)
-        return blocks(updates, routing).update(updates, state, params, **extra)
+        # A leaf that does not train is None in the updates, and Optax's blocks need the same here.
+        floating = leaves.map_floating(lambda param: param, params)
+        return blocks(updates, routing).update(updates, state, floating, **extra)
 
     return protocol.transformation(init, update)

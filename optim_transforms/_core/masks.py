@@ -24,6 +24,7 @@ def selector(mask: Any, params: PyTree) -> Callable[[str], bool]:
     if mask is None:
         return lambda name: True
     flags = dict(zip(*paths.flatten_with_names(_as_tree(mask, params))[:2], strict=True))
+    _refuse_strays(flags, params)
     return lambda name: _flag(flags, name)
 
 
@@ -34,11 +35,17 @@ def _as_tree(mask: Any, params: PyTree) -> PyTree:
     return mask(params) if is_function else mask
 
 
+def _refuse_strays(flags: dict[str, Any], params: PyTree) -> None:
+    names = set(paths.every_name(params))
+    scopes = {scope for name in names for scope in paths.prefixes(name)}
+    for name, flag in flags.items():
+        # One None in the parameters may stand for a whole subtree.
+        if flag is not None and name not in scopes and names.isdisjoint(paths.prefixes(name)):
+            raise ValueError(f"mask has an entry for {name!r}, which is no parameter. Remove it.")
+
+
 def _flag(flags: dict[str, Any], name: str) -> bool:
-    prefix = name
-    while prefix and prefix not in flags:
-        prefix = prefix.rpartition("/")[0]
-    flag = flags.get(prefix)
+    flag = next((flags[prefix] for prefix in paths.prefixes(name) if prefix in flags), None)
     if isinstance(flag, jax.core.Tracer):
         raise ValueError(
             f"mask is traced at {paths.label(name)}, and must hold Python booleans. "

@@ -52,6 +52,8 @@ def _optimizer(
 
     def init(params: PyTree) -> OptimizerState:
         inner_state = inner.init(leaves.working_params(params))
+        if apply_rate:
+            _refuse_optimizers(inner_state)
         last_rate = protocol.first_record(learning_rate, params)
         return OptimizerState(init_context.first_step(), last_rate, inner_state)
 
@@ -71,6 +73,15 @@ def _optimizer(
         return finished, OptimizerState(optax.safe_increment(state.count), last_rate, inner_state)
 
     return protocol.transformation(init, update, [learning_rate])
+
+
+def _refuse_optimizers(block_states: tuple[Any, ...]) -> None:
+    for index, state in enumerate(block_states):
+        if isinstance(state, OptimizerState):
+            raise ValueError(
+                f"blocks[{index}] is a complete optimizer, and a second minus sign would make it "
+                "ascend. Pass its blocks, such as scale_by_adam(), or use optax.chain."
+            )
 
 
 def _finish_leaf(leaf: leaves.Leaf, direction: Any, rate: Scalar | None) -> PyTree:

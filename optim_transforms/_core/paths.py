@@ -5,6 +5,7 @@ import zlib
 from typing import Any
 
 import jax
+import optax
 
 from optim_transforms._core.types import PyTree
 
@@ -28,6 +29,17 @@ def flatten_with_names(tree: PyTree, is_leaf: Any = None) -> tuple[list[str], li
     return names, [leaf for _, leaf in entries], structure
 
 
+def every_name(tree: PyTree) -> list[str]:
+    """The leaves' names, with those that an enclosing `optax.partition` has sent elsewhere."""
+    return flatten_with_names(tree, _is_masked)[0]
+
+
+def prefixes(name: str) -> list[str]:
+    """`name`, and then the name of each subtree that holds it, up to "" for the whole tree."""
+    parts = name.split("/")
+    return ["/".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
 def named_leaves(tree: PyTree) -> dict[str, Any]:
     """The leaves by name, in order, without the `None`s."""
     names, leaves, _ = flatten_with_names(tree)
@@ -47,6 +59,19 @@ def replace_leaves(tree: PyTree, values: dict[str, Any]) -> PyTree:
     return structure.unflatten(map(values.get, names, leaves))
 
 
+def unboxed(tree: PyTree) -> PyTree:
+    """`tree` without Flax's `value` boxes. Its leaves keep their names."""
+
+    def is_box(node: Any) -> bool:
+        entries, _ = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is None or _is_masked(x))
+        return [path for path, _ in entries] == [(_VALUE_BOX,)]
+
+    def content(node: Any) -> Any:
+        return jax.tree.leaves(node, is_leaf=lambda x: x is not node)[0] if is_box(node) else node
+
+    return jax.tree.map(content, tree, is_leaf=is_box)
+
+
 def label(name: str) -> str:
     """How an error message refers to a parameter."""
     return f"params[{name!r}]" if name else "params"
@@ -55,3 +80,7 @@ def label(name: str) -> str:
 def fingerprint(name: str) -> int:
     """32 bits that depend on `name` alone, in every process: for seeding each leaf's noise."""
     return zlib.crc32(name.encode())
+
+
+def _is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)

@@ -62,9 +62,7 @@ def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
 
 def _owner(name: str, params: dict[str, Any]) -> str | None:
     """The parameter that a buffer belongs to. One buffer may be a tree of arrays."""
-    while name and name not in params:
-        name = name.rpartition("/")[0]
-    return name if name in params else None
+    return next((prefix for prefix in paths.prefixes(name) if prefix in params), None)
 
 
 def _rounding_warning(exposed: list[str]) -> tuple[str, ...]:

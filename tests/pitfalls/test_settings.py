@@ -76,6 +76,7 @@ def test_buffer_dtypes(argument):
     ("build", "message"),
     [
         (lambda: ot.make_optimizer(0.1, ot.scale_by_adam), r"blocks\[0\] must be a Gradient"),
+        (lambda: ot.make_optimizer(0.1, ot.adam(0.1)).init({}), r"blocks\[0\] is a complete"),
         (lambda: ot.muon(0.1, fallback=ot.adam), "fallback must be a Gradient"),
         (lambda: ot.muon(0.1, coefficients=(3.4, -4.7, 2.0)), "coefficients must be rows"),
         (lambda: ot.muon(0.1, matrices={"w": (0, 1)}), "matrices must map"),

@@ -129,6 +129,22 @@ def test_masks_may_be_prefixes_and_must_cover_every_leaf():
     assert [float(x[0]) for x in jax.tree.leaves(updates)] == [2, 2, 1]
     with pytest.raises(ValueError, match=r"mask.*'b'.*no entry"):
         first_update(ot.add_decayed_weights(1.0, {"a": True}), params, params)
+    with pytest.raises(ValueError, match="mask has an entry for 'c', which is no parameter"):
+        first_update(ot.add_decayed_weights(1.0, dict.fromkeys("abc", True)), params, params)
+
+
+def test_a_mask_may_name_a_leaf_in_another_partition():
+    params = {"a": jnp.ones(1), "b": jnp.ones(1)}
+    decay = ot.add_decayed_weights(1.0, {"a": True, "b": True})
+    updates = first_update(optax.masked(decay, {"a": True, "b": False}), params, params)
+    assert [float(x[0]) for x in jax.tree.leaves(updates)] == [2, 1]
+
+
+def test_an_optax_fallback_never_sees_an_integer_leaf(standard_promotion):
+    params = {"w": jnp.ones((2, 2)), "b": jnp.ones(2), "n": jnp.arange(3)}
+    updates = first_update(ot.muon(0.1, fallback=optax.lamb(0.1)), params, params)
+    np.testing.assert_allclose(updates["b"], -0.1, rtol=1e-5)
+    np.testing.assert_array_equal(updates["n"], 0)
 
 
 @each(OPTIMIZERS, BLOCKS, taking="weight_decay")

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
-import optax
 
 from optim_transforms._core import dtypes, paths
 from optim_transforms._core.matrix import Matrix, check_fits
@@ -103,8 +102,7 @@ def check_overrides(overrides: Any) -> None:
 
 
 def _match(overrides: Routing, params: PyTree) -> dict[str, Matrix | None]:
-    # A pattern may name a leaf that an enclosing `optax.partition` has sent elsewhere.
-    every_name, _, _ = paths.flatten_with_names(params, lambda x: isinstance(x, optax.MaskedNode))
+    every_name = paths.every_name(params)
     chosen: dict[str, Matrix | None] = {}
     for pattern, matrix in overrides.items():
         matches = [n for n in every_name if n == pattern or fnmatch.fnmatchcase(n, pattern)]
