@@ -137,6 +137,21 @@ def test_haiku():
     }
 
 
+@pytest.mark.parametrize(
+    ("module", "w", "b", "expected"),
+    [
+        ("conv2_d", (3, 3, 4, 6), (6, 1, 1), Matrix((0, 1, 2), (3,))),
+        ("conv2_d", (3, 3, 3, 4, 6), (3, 6), Matrix((1, 2, 3), (4,))),
+        ("conv2_d_transpose", (3, 3, 6, 4), (6,), Matrix((0, 1, 3), (2,))),
+        ("conv2_d_transpose", (3, 3, 6, 4), None, Matrix((0, 1, 3), (2,))),
+        ("conv1_d_transpose", (5, 3, 6, 4), (5, 6, 1), Matrix((1, 3), (2,))),
+    ],
+    ids=["channels first", "stacked", "transposed", "transposed with no bias", "all three"],
+)
+def test_haiku_convolutions(module, w, b, expected):
+    assert matrices(shapes({module: {"w": w, "b": b}})) == {f"{module}/w": expected}
+
+
 def test_dotted_checkpoint_names():
     hidden = [
         "transformer.h.0.attn.c_attn.weight",
@@ -145,6 +160,7 @@ def test_dotted_checkpoint_names():
         "model.layers.0.pos_ffn.fc1.weight",
         "time_embed.linear_1.weight",
         "overhead.weight",
+        "head_0.value.weight",
         "encoder.MultiHead_0.q.kernel",
     ]
     other = [
@@ -154,6 +170,9 @@ def test_dotted_checkpoint_names():
         "bert.embeddings.token_type_embeddings.weight",
         "lm_head.weight",
         "head.0.weight",
+        "value_head.weight",
+        "value.head.weight",
+        "multi_label_head.weight",
         "W_unembed",
         "pos_table",
         "cls_token",

@@ -29,10 +29,32 @@ class Kernels:
             split = rank - 1 if parts[-2] == "out" else rank - 2
             return Matrix(tuple(range(rank - 3, split)), tuple(range(split, rank)))
         bias = self._shapes.get((*parts[:-1], "bias" if parts[-1] == "kernel" else "b"))
+        if parts[-1] == "w" and names.is_convolution(parts):
+            return self._haiku_convolution(parts, bias)
         if bias:
             return self._by_bias(parts, bias)
         stacked = self._stacked_axes(parts)
         return None if stacked is None else _after_stack(stacked, rank)
+
+    def _haiku_convolution(self, parts: Parts, bias: Shape | None) -> Matrix | None:
+        """(window.., in, out), or (window.., out, in) if it is transposed."""
+        shape = self._shapes[parts]
+        rank = len(shape)
+        outputs = rank - 2 if names.is_transposed(parts) else rank - 1
+        if not bias:
+            stacked = self._stacked_axes(parts)
+        else:
+            # With the channels first, a 1 follows them in the bias for each axis of the window.
+            fits = (
+                depth
+                for depth in range(rank - 1)
+                for ones in (0, rank - depth - 2)
+                if bias == (*shape[:depth], shape[outputs], *[1] * ones)
+            )
+            stacked = next(fits, None)
+        if stacked is None:
+            return None
+        return Matrix(tuple(a for a in range(stacked, rank) if a != outputs), (outputs,))
 
     def _by_bias(self, parts: Parts, bias: Shape) -> Matrix | None:
         """A bias has the stack's axes and then the outputs', which may be several."""

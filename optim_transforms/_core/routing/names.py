@@ -12,7 +12,8 @@ _EMBEDDING = {"embedding", "embeddings", "embed", "embeds", "embedder", "emb", "
 _POSITION = {"pos", "position", "positions", "positional", "posemb", "posembed"}
 _TOKEN = {"cls", "token", "tokens"}
 _HEAD = {"logits", "classifier", "unembed", "unembedding", "readout", "lmhead"}
-_ATTENTION = {"attention", "attn", "sa", "multi", "query", "key", "value"}
+_ATTENTION = {"attention", "attn", "sa"}
+_PROJECTION = {"query", "key", "value"}
 _DENSE = {"dense", "linear", "proj", "mlp", "fc"}
 _STACK = {"scan", "scanned", "vmap", "stack", "stacked", "layers", "blocks"}
 # Leaf names that leave it to their module to say what they are.
@@ -60,7 +61,11 @@ def is_head(parts: Parts, shared: int) -> bool:
     own = [_words(part) for part in parts[min(shared, max(len(parts) - 2, 0)) :]]
     for index, part in enumerate(own):
         named_head = "head" in part and (part[0] == "head" or part[-1] == "head")
-        in_attention = any(_ATTENTION.intersection(other) for other in own[max(index - 1, 0) :])
+        in_attention = (
+            part == ["multi", "head"]
+            or any(_ATTENTION.intersection(other) for other in own[max(index - 1, 0) :])
+            or any(_PROJECTION.intersection(other) for other in own[index + 1 :])
+        )
         if _HEAD.intersection(part) or (named_head and not in_attention):
             return True
     return False
@@ -70,6 +75,11 @@ def is_convolution(parts: Parts) -> bool:
     """Whether the leaf's module calls itself a convolution."""
     module = _words(parts[-2]) if len(parts) > 1 else []
     return any(word.endswith(("conv", "convolution")) for word in module)
+
+
+def is_transposed(parts: Parts) -> bool:
+    """Whether the leaf's module calls itself a transposed convolution."""
+    return is_convolution(parts) and "transpose" in _words(parts[-2])
 
 
 def is_dense(parts: Parts) -> bool:
