@@ -182,3 +182,20 @@ def test_multi_steps_moves_between_real_steps_only():
     assert (state.step, state.mini_step, state.inner_state.count) == (3, 0, 3)
     with pytest.raises(ValueError, match=r"'acc_grads'.*would be dropped"):
         ot.transfer_state(stepped(old, steps=5), tx, SMALL)
+
+
+@pytest.mark.parametrize("adam", [ot.adam, ot.nadam])
+def test_new_decays_keep_the_old_bias_corrections(adam):
+    old, tx = stepped(adam(1.0), steps=50), adam(1.0, b1=0.5, b2=0.95)
+    updates, _ = tx.update(SMALL, ot.transfer_state(old, tx, SMALL))
+    chex.assert_trees_all_close(updates, tx.update(SMALL, old)[0], rtol=1e-6)
+    np.testing.assert_allclose(updates["w"], -1, rtol=1e-2)
+
+
+def test_a_matrix_moves_from_muon_to_the_fallback():
+    params = SMALL | {"output": np.ones((3, 2), np.float32)}
+    old, tx = stepped(ot.muon(1.0), params), ot.muon(1.0, matrices={"output": None})
+    state = ot.transfer_state(old, tx, params, discard=["output", "b"])
+    updates, _ = tx.update(params, state, params)
+    np.testing.assert_array_equal(updates["w"], ot.muon(1.0).update(params, old, params)[0]["w"])
+    chex.assert_trees_all_close(updates["output"], -params["output"], rtol=1e-6)

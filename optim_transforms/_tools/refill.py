@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +14,8 @@ from optim_transforms._tools import anatomy
 from optim_transforms._tools.anatomy import Node
 from optim_transforms._tools.matching import Saved, match
 
-# These follow from the step and the settings, and no setting is read back from a state.
+# These follow from the step and the settings, and no setting is read back from a state. The
+# exception is the weight of a carried average, where the old state has it.
 _REBUILT = {*anatomy.COUNTERS, "weight", "reach", "hyperparams"}
 
 
@@ -41,7 +42,7 @@ def refill(
     """
     root = anatomy.dissect(tx.init(params), params)
     sources = match(root, list(saved), required, remedy)
-    twins = _twins(root, old)
+    twins, weights = _twins(root, old), _carried_weights(root, old, sources)
 
     @functools.cache
     def scalars_at(step: int) -> dict[Node, dict[str, Any]]:
@@ -60,12 +61,14 @@ def refill(
             arrays = {s.name: s.array for s in sources[node] if s.field == field}
             carried = {name: _like(x, node.buffers[field][name]) for name, x in arrays.items()}
             fields[field] = paths.replace_leaves(getattr(node.value, field), carried)
-        if not node.shared or (taken := _step_of(node, sources, twins, step)) is None:
+        if not node.shared or (taken := _steps_behind(node, sources, twins, step)) is None:
             return fields
         shared = scalars_at(taken)[node] | {n: taken for n in anatomy.COUNTERS if n in node.shared}
         origin = sources[node][0].node if sources[node] else twins.get(node)
         if origin is not None and origin.kind == node.kind:
             shared |= {name: value for name, value in origin.shared.items() if name not in _REBUILT}
+        if node in weights:
+            shared["weight"] = weights[node]
         for name in shared.keys() & node.shared.keys():
             targets, structure = jax.tree.flatten(node.shared[name])
             values = map(_like, jax.tree.leaves(shared[name]), targets)
@@ -75,7 +78,7 @@ def refill(
     return root.rebuild(new_fields)
 
 
-def _step_of(
+def _steps_behind(
     node: Node, sources: dict[Node, list[Saved]], twins: dict[Node, Node], overall: int
 ) -> int | None:
     """The steps behind a node, or `None` if it starts fresh."""
@@ -104,6 +107,29 @@ def _twins(new: Node, old: Node | None) -> dict[Node, Node]:
 
     olds = {} if old is None else unique(old)
     return {node: olds[kind] for kind, node in unique(new).items() if kind in olds}
+
+
+def _carried_weights(
+    new: Node, old: Node | None, sources: dict[Node, list[Saved]]
+) -> dict[Node, Any]:
+    """The old weight for each bias correction of a carried average. It knows the old decays."""
+    known = {} if old is None else {average: node for node, average in _corrections(old)}
+    return {
+        node: known[origin].shared["weight"]
+        for node, average in _corrections(new)
+        if sources[average] and (origin := sources[average][0].node) in known
+    }
+
+
+def _corrections(root: Node) -> Iterator[tuple[Node, Node]]:
+    """Each bias correction, with the moving average that runs last before it."""
+    average = None
+    for node in root.walk():
+        if isinstance(node.value, states.FirstMomentState | states.SecondMomentState):
+            average = node
+        elif isinstance(node.value, states.BiasCorrectionState) and average is not None:
+            yield node, average
+            average = None
 
 
 def _like(value: Any, target: Any) -> jax.Array:

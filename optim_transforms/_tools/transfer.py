@@ -25,9 +25,12 @@ def transfer_state(
     """Builds a state for `tx` that continues from a state of Optax or of this library.
 
     Buffers move by their name and their parameter's path. Every step counter is set, so schedules
-    go on, and the bias corrections are rebuilt. A block none of whose parameters is in the old
-    state starts fresh, as a new head does in an `optax.partition` of its own. So does an added
-    stage, unless its buffer is a moment or a sum of squares. The old state is not changed.
+    go on. Our bias corrections are carried. A state of Optax holds none, so they are rebuilt from
+    the decays of `tx`, which should be the old ones.
+
+    A block none of whose parameters is in the old state starts fresh, as a new head does in an
+    `optax.partition` of its own. So does an added stage, unless its buffer is a moment or a sum of
+    squares. The old state is not changed.
 
     Args:
         old_state: The state to continue from.
