@@ -2,6 +2,7 @@
 
 import chex
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +11,12 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
+from jax.sharding import AxisType
 
 import optim_transforms as ot
 from tests import models
 from tests.catalog import OPTIMIZERS, WRAPPERS, each, tree_for
-from tests.helpers import constant, normal, scan, stepper
+from tests.helpers import constant, first_update, normal, scan, stepper
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -83,6 +85,26 @@ def test_nnx_optimizer_with_curvature(method):
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     nnx.jit(lambda m, o: o.update(m, nnx.grad(loss)(m), batch=x))(model, optimizer)
     assert loss(model) < 1e-9
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
+def test_normuon_with_nnx_sharding_annotations(kind):
+    tx, initializer = ot.normuon(0.1), nnx.initializers.lecun_normal()
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(kind,))):
+        by_rows = nnx.with_partitioning(initializer, ("x", None))
+        model = nnx.Linear(8, 16, kernel_init=by_rows, rngs=nnx.Rngs(0))
+        optimizer, start = nnx.Optimizer(model, tx, wrt=nnx.Param), np.array(model.kernel[...])
+        nnx.jit(lambda m, o: o.update(m, nnx.state(m)))(model, optimizer)
+    np.testing.assert_allclose(model.kernel[...], start + first_update(tx, start, start), atol=1e-5)
+
+
+def test_normuon_with_linen_sharding_annotations():
+    tx, mesh = ot.normuon(0.1), jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,))
+    params = {"kernel": nn.Partitioned(normal(0, 8, 16), ("x", None))}
+    shardings = nn.get_sharding((params, jax.eval_shape(tx.init, params)), mesh)
+    updates, _ = jax.jit(tx.update, out_shardings=shardings)(params, tx.init(params), params)
+    kernel = params["kernel"].value
+    np.testing.assert_allclose(updates["kernel"].value, first_update(tx, kernel, kernel), atol=1e-5)
 
 
 def test_the_tools_read_an_nnx_optimizer():
@@ -165,3 +187,19 @@ def test_resumes_bit_for_bit(row, tmp_path):
     from_flax = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
     for restored in (from_orbax, from_flax):
         chex.assert_trees_all_equal(step(params, restored, grads), step(params, state, grads))
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [(ot.sgd(0.1, 0.9), ot.heavy_ball(0.1)), (ot.nesterov(0.1, form="pytorch"), ot.nesterov(0.1))],
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_loaders_tell_a_momentum_from_one_with_the_rate_inside(pair, order, tmp_path):
+    saved, target = (tx.init(jnp.ones(2)) for tx in pair[::order])
+    with pytest.raises(ValueError, match="rate_inside"):
+        serialization.from_bytes(target, serialization.to_bytes(saved))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", saved)
+        checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match="rate_inside"):
+            checkpointer.restore(tmp_path / "state", target)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from optim_transforms._blocks import rules
-from optim_transforms._core import leaves, protocol, sharding
+from optim_transforms._core import leaves, paths, protocol, sharding
 from optim_transforms._core import matrix as layouts
 from optim_transforms._core.matrix import Matrices, Matrix
 from optim_transforms._core.types import PyTree, Transformation
@@ -47,15 +48,19 @@ def per_neuron(matrices: Matrices, statistic: Transformation) -> Transformation:
     """Runs `statistic` on each output neuron's RMS. The input axes are kept, with length 1."""
 
     def rms(tree: PyTree) -> PyTree:
-        return leaves.map_leaves(
-            lambda leaf: elementwise.root(_mean_square(leaf.update, matrices[leaf.name].inputs)),
-            tree,
-        )
+        def of_leaf(leaf: leaves.Leaf) -> jax.Array:
+            return elementwise.root(_mean_square(leaf.update, matrices[leaf.name].inputs))
 
-    return protocol.transformation(
-        lambda params: statistic.init(rms(params)),
-        lambda updates, state, params, extra: statistic.update(rms(updates), state, **extra),
-    )
+        # A Flax box holds its parameter's sharding, which an axis of length 1 cannot take.
+        return paths.unboxed(leaves.map_leaves(of_leaf, tree))
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[PyTree, Any]:
+        outputs, state = statistic.update(rms(updates), state, **extra)
+        return jax.tree.unflatten(jax.tree.structure(updates), jax.tree.leaves(outputs)), state
+
+    return protocol.transformation(lambda params: statistic.init(rms(params)), update)
 
 
 def _per_matrix(matrices: Matrices, rule: Callable[..., jax.Array]) -> Transformation:

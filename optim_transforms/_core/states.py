@@ -39,10 +39,14 @@ class MomentumState(NamedTuple):
 
 
 class VelocityState(NamedTuple):
-    """A decaying sum of steps: the rate, and its minus sign, are inside the trace."""
+    """A decaying sum of steps: the rate, and its minus sign, are inside the trace.
+
+    Loaders go by field names. The empty field makes them tell this from a `MomentumState`.
+    """
 
     step: jax.Array
     trace: PyTree
+    rate_inside: tuple[()] = ()
 
 
 class LookAheadMomentumState(NamedTuple):
@@ -59,6 +63,7 @@ class LookAheadVelocityState(NamedTuple):
     step: jax.Array
     trace: PyTree
     reach: jax.Array
+    rate_inside: tuple[()] = ()
 
 
 class LeapfrogState(NamedTuple):
