@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optim_transforms as ot
 from tests import models
@@ -89,9 +89,10 @@ def test_nnx_optimizer_with_curvature(method):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
 def test_normuon_with_nnx_sharding_annotations(kind):
-    tx, initializer = ot.normuon(0.1), nnx.initializers.lecun_normal()
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(kind,))):
-        by_rows = nnx.with_partitioning(initializer, ("x", None))
+    tx, mesh = ot.normuon(0.1), jax.make_mesh((4,), ("x",), axis_types=(kind,))
+    kernel = jax.device_put(normal(0, 8, 16), NamedSharding(mesh, PartitionSpec("x", None)))
+    with jax.set_mesh(mesh):
+        by_rows = nnx.with_partitioning(lambda *_: kernel, ("x", None))
         model = nnx.Linear(8, 16, kernel_init=by_rows, rngs=nnx.Rngs(0))
         optimizer, start = nnx.Optimizer(model, tx, wrt=nnx.Param), np.array(model.kernel[...])
         nnx.jit(lambda m, o: o.update(m, nnx.state(m)))(model, optimizer)
