@@ -8,14 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import (
-    checks,
-    dtypes,
-    init_context,
-    leaves,
-    paths,
-    protocol,
-)
+from optim_transforms._core import checks, dtypes, init_context, leaves, paths, protocol
 from optim_transforms._core.settings import Setting, cast, setting
 from optim_transforms._core.states import CurvatureState
 from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation

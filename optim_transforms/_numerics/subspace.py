@@ -4,12 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import (
-    complex_pairs,
-    dtypes,
-    paths,
-    sharding,
-)
+from optim_transforms._core import complex_pairs, dtypes, paths, sharding
 from optim_transforms._core.types import PyTree
 from optim_transforms._numerics.vectors import Vector
 

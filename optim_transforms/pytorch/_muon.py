@@ -3,9 +3,7 @@
 import optax
 
 from optim_transforms._blocks import matrix_scaling
-from optim_transforms._blocks.moments import (
-    first_moment,
-)
+from optim_transforms._blocks.moments import first_moment
 from optim_transforms._blocks.orthogonal import orthogonalize_routed
 from optim_transforms._blocks.routed import all_matrices
 from optim_transforms._blocks.weight_decay import add_decayed_weights
@@ -16,9 +14,7 @@ from optim_transforms._core.routing.find import Routing
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import ScalarOrSchedule, Transformation
 from optim_transforms._numerics.coefficients import as_table
-from optim_transforms.pytorch._conventions import (
-    labelled,
-)
+from optim_transforms.pytorch._conventions import labelled
 
 _SCALINGS = {None: "width", "original": "width", "match_rms_adamw": "match_adamw"}
 

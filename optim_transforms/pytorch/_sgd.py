@@ -5,10 +5,7 @@ from optim_transforms._core import checks
 from optim_transforms._core.optimizer import finish, make_optimizer
 from optim_transforms._core.settings import DECAY, FRACTION, setting
 from optim_transforms._core.types import ScalarOrSchedule, Transformation
-from optim_transforms.pytorch._conventions import (
-    gradient,
-    labelled,
-)
+from optim_transforms.pytorch._conventions import gradient, labelled
 
 
 def sgd(
