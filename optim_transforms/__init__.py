@@ -7,7 +7,11 @@ from optim_transforms import pytorch
 from optim_transforms._blocks.adaptive import scale_by_adam, scale_by_rms, scale_by_rss
 from optim_transforms._blocks.bias import bias_correction
 from optim_transforms._blocks.branches import divide_by_root, parallel
-from optim_transforms._blocks.curvature import scale_by_inverse_fisher, scale_by_inverse_hessian
+from optim_transforms._blocks.curvature.inverse import (
+    scale_by_inverse_fisher,
+    scale_by_inverse_hessian,
+)
+from optim_transforms._blocks.custom import leafwise, matrixwise
 from optim_transforms._blocks.moments import (
     first_moment,
     running_max,
@@ -16,11 +20,12 @@ from optim_transforms._blocks.moments import (
 )
 from optim_transforms._blocks.momentum import momentum
 from optim_transforms._blocks.orthogonal import orthogonalize
+from optim_transforms._blocks.route import route
 from optim_transforms._blocks.weight_decay import add_decayed_weights, decoupled_weight_decay
 from optim_transforms._core.matrix import Matrix
-from optim_transforms._core.optimizer import make_optimizer
-from optim_transforms._core.routing.find import find_matrices
 from optim_transforms._core.states import OptimizerState
+from optim_transforms._engine.declaration import Buffer
+from optim_transforms._engine.optimizer import make_optimizer
 from optim_transforms._numerics.coefficients import polar_express
 from optim_transforms._optimizers.adaptive import adagrad, adam, adamw, nadam, rmsprop
 from optim_transforms._optimizers.descent import (
@@ -33,6 +38,7 @@ from optim_transforms._optimizers.descent import (
 )
 from optim_transforms._optimizers.muon import adamuon, muon, normuon
 from optim_transforms._optimizers.second_order import natural_gradient, newton
+from optim_transforms._routing.find import find_matrices
 from optim_transforms._tools.explain import explain
 from optim_transforms._tools.explanation import Explanation
 from optim_transforms._tools.look_ahead import actual_params
@@ -42,6 +48,7 @@ from optim_transforms._wrappers.accumulation import accumulate
 from optim_transforms._wrappers.half_precision import compensated, stochastically_rounded
 
 __all__ = [
+    "Buffer",
     "Explanation",
     "Matrix",
     "OptimizerState",
@@ -61,8 +68,10 @@ __all__ = [
     "first_moment",
     "heavy_ball",
     "langevin",
+    "leafwise",
     "leapfrog",
     "make_optimizer",
+    "matrixwise",
     "momentum",
     "momentum_at_constant_friction",
     "muon",
@@ -76,6 +85,7 @@ __all__ = [
     "polar_express",
     "pytorch",
     "rmsprop",
+    "route",
     "running_max",
     "scale_by_adam",
     "scale_by_inverse_fisher",

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
+from tests import user_optimizers as users
 from tests.helpers import normal
 
 EXPORTS = {name: getattr(ot, name) for name in ot.__all__ if name != "pytorch"}
@@ -66,7 +67,8 @@ RMSPROP = RATE | {"decay": 0.9, "eps": 1e-3, "initial_scale": 0.1}
 HALF = {"mu_dtype": jnp.bfloat16, "nu_dtype": jnp.bfloat16}
 
 # Traits: "adaptive" steps have a size of their own; "rough" ones are not differentiable; "global"
-# ones mix a leaf's entries; "matrices" allows no other leaf.
+# ones mix a leaf's entries; "matrices" allows no other leaf; "users" are not in the package, and
+# their rules' settings have no range.
 OPTIMIZERS = {
     "sgd": Row(ot.sgd, RATE),
     "sgd-momentum": Row(ot.sgd, RATE | {"momentum": 0.9}),
@@ -124,6 +126,26 @@ OPTIMIZERS = {
         LR | {"weight_decay": 0.1, "momentum": 0.9, "eps": 1e-7},
         {},
         "adaptive global matrices",
+    ),
+    "leafwise-adadelta": Row(users.adadelta, RATE | {"rho": 0.9, "eps": 0.1}, {}, "users adaptive"),
+    "leafwise-adabelief": Row(users.adabelief, ADAM, {}, "users adaptive"),
+    "leafwise-cautious": Row(
+        users.cautious_adamw,
+        RATE | {"b1": 0.8, "b2": 0.9, "eps": 1e-3, "weight_decay": 0.1},
+        {},
+        "users adaptive global",
+    ),
+    "leafwise-ademamix": Row(
+        users.ademamix,
+        RATE | {"b1": 0.8, "b2": 0.9, "b3": 0.95, "alpha": 2.0, "eps": 1e-3},
+        {},
+        "users adaptive",
+    ),
+    "matrixwise-shampoo": Row(
+        users.one_sided_shampoo, RATE | {"b2": 0.9, "eps": 0.1}, {}, "users global rough"
+    ),
+    "route-rows": Row(
+        users.row_muon, RATE | {"momentum": 0.9, "shrink": 0.01}, {}, "users adaptive global"
     ),
 }
 

@@ -7,6 +7,7 @@ import pytest
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 # The tests spend their time compiling. XLA's cheapest code generation more than halves it.
@@ -18,6 +19,12 @@ if not os.environ.get("FULL_COMPILE"):
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
 # Each full collection walks everything that JAX has cached.
 gc.set_threshold(100_000)
+
+
+def pytest_configure(config):
+    # Many tests compile the same program, and a second run compiles only what has changed.
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture

@@ -205,6 +205,38 @@ def normuon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, b2=0.
     return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction)
 
 
+def cautious_adamw(x, grad, rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0):
+    m, v = 0, 0
+    for t in itertools.count():
+        g = grad(x)
+        m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * square(g)
+        u = m / (1 - b1 ** (t + 1)) / (np.sqrt(v / (1 - b2 ** (t + 1))) + eps)
+        agrees = (u * g.conj()).real > 0
+        x = x - at(rate, t) * (u * agrees / max(agrees.mean(), 1e-3) + at(weight_decay, t) * x)
+        yield x
+
+
+def one_sided_shampoo(x, grad, rate, b2=0.95, eps=1e-6, every=2):
+    gram = 0
+    for t in itertools.count():
+        g = grad(x)
+        gram = at(b2, t) * gram + (1 - at(b2, t)) * g @ g.conj().T
+        if t % every == 0:
+            u, s, _ = np.linalg.svd(gram + at(eps, t) * np.eye(len(g)))
+        x = x - at(rate, t) * u @ np.diag(s**-0.5) @ u.conj().T @ g
+        yield x
+
+
+def row_muon(x, grad, rate, momentum=0.95, shrink=0.0):
+    m = 0
+    for t in itertools.count():
+        g, b = grad(x), at(momentum, t)
+        m = b * m + (1 - b) * g
+        rows = [o / np.sqrt(square(o).mean() + 1e-12) for o in newton_schulz(b * m + (1 - b) * g)]
+        x = x - at(rate, t) * 0.2 * np.stack(rows) - at(shrink, t) * x
+        yield x
+
+
 def fisher(jacobian, outputs, likelihood):
     """From the Jacobian, of shape (examples, events, parameters)."""
     total = 0

@@ -4,13 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from optim_transforms._blocks import rules
-from optim_transforms._core import dtypes, init_context, leaves, protocol
-from optim_transforms._core.settings import DECAY, FINITE, Setting, cast, setting
+from optim_transforms._core.settings import DECAY, Setting, cast, setting
 from optim_transforms._core.states import BiasCorrectionState
 from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Schedule, Transformation
+from optim_transforms._engine import leaves, protocol
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Declaration, SharedScalar
 from optim_transforms._numerics import elementwise
 
 
@@ -28,19 +28,17 @@ def bias_correction(decay: ScalarOrSchedule) -> Transformation:
         >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
         [4.]
     """
-    decay = setting("decay", decay, DECAY)
-
-    def update(
-        updates: PyTree, state: BiasCorrectionState, params: PyTree, extra: dict[str, Any]
-    ) -> tuple[PyTree, BiasCorrectionState]:
-        state = _advance(state, decay)
-        scale = _reciprocal(state.weight)
-        corrected = leaves.map_leaves(
-            lambda leaf: leaves.apply(_scale, leaf.update, scale=scale), updates, params
+    checked = setting("decay", decay, DECAY)
+    weight = SharedScalar(lambda weight, step: _next_weight(weight, checked(step)), True)
+    return build(
+        Declaration(
+            lambda update, scale: scale * update,
+            BiasCorrectionState,
+            settings={"decay": checked},
+            scalars={"weight": weight},
+            derive=lambda weight: {"scale": elementwise.reciprocal(weight)},
         )
-        return corrected, state
-
-    return protocol.transformation(lambda params: _init(params, decay), update, [decay])
+    )
 
 
 def look_ahead_correction(
@@ -50,6 +48,7 @@ def look_ahead_correction(
 
     It needs both m and g, so it wraps the moment. Its state is that of a chain of the two.
     """
+    correction = bias_correction(decay)
 
     def update(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
@@ -57,10 +56,10 @@ def look_ahead_correction(
         moments, moment_state = moment.update(updates, state[0], params, **extra)
         step, dtype = state[1].step, state[1].weight.dtype
         now, ahead = cast(decay(step), dtype), cast(next_decay(step), dtype)
-        correction = _advance(state[1], decay)
+        _, advanced = correction.update(None, state[1])
         scales = {
-            "of_moment": ahead * _reciprocal(_next_weight(correction.weight, ahead)),
-            "of_update": (1 - now) * _reciprocal(correction.weight),
+            "of_moment": ahead * elementwise.reciprocal(_next_weight(advanced.weight, ahead)),
+            "of_update": (1 - now) * elementwise.reciprocal(advanced.weight),
         }
 
         def blend(
@@ -74,48 +73,11 @@ def look_ahead_correction(
             updates,
             is_leaf=lambda node: node is None,
         )
-        return blended, (moment_state, correction)
+        return blended, (moment_state, advanced)
 
-    return protocol.transformation(
-        lambda params: (moment.init(params), _init(params, decay)), update, [decay]
-    )
-
-
-def power_correction(decay: Setting) -> Transformation:
-    """Divides by 1 - βₜᵗ, as PyTorch does: `bias_correction` only while β is constant."""
-
-    def scale(step: jax.Array) -> jax.Array:
-        complement = jnp.asarray(1 - cast(decay(step), float), float)
-        # At β = 0 the logarithm would have no derivative.
-        logarithm = jnp.log1p(-jnp.where(complement == 1, 0, complement))
-        weight = -jnp.expm1((jnp.asarray(step, float) + 1) * logarithm)
-        return _reciprocal(jnp.where(complement == 1, 1, weight))
-
-    return rules.elementwise(_scale, scale=setting(f"1 / (1 - {decay.name}^t)", scale, FINITE))
-
-
-def _init(params: PyTree, decay: Setting) -> BiasCorrectionState:
-    state = BiasCorrectionState(
-        jnp.zeros((), jnp.int32), jnp.zeros((), dtypes.scalar_dtype(params))
-    )
-    if not init_context.start():
-        return state
-    return jax.lax.fori_loop(0, init_context.start(), lambda _, s: _advance(s, decay), state)
-
-
-def _advance(state: BiasCorrectionState, decay: Setting) -> BiasCorrectionState:
-    weight = _next_weight(jnp.asarray(state.weight), decay(state.step))
-    return BiasCorrectionState(optax.safe_increment(state.step), weight)
+    return protocol.transformation(lambda p: (moment.init(p), correction.init(p)), update)
 
 
 def _next_weight(weight: jax.Array, decay: Scalar) -> jax.Array:
     # Keeping the product of the decays instead would lose 3% in float32 at β = 0.999999.
     return elementwise.moving_average(weight, jnp.ones_like(weight), cast(decay, weight.dtype))
-
-
-def _reciprocal(weight: jax.Array) -> jax.Array:
-    return elementwise.divide(jnp.ones_like(weight), weight)
-
-
-def _scale(update: jax.Array, scale: Scalar) -> jax.Array:
-    return scale * update

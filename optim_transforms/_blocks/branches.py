@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import checks, dtypes, init_context, leaves, protocol
+from optim_transforms._core import checks, dtypes
 from optim_transforms._core.settings import setting
-from optim_transforms._core.states import DivideByRootState
+from optim_transforms._core.states import DivideByRootState, OptimizerState
 from optim_transforms._core.types import (
     AnyTransformation,
     PyTree,
@@ -17,6 +17,7 @@ from optim_transforms._core.types import (
     ScalarOrSchedule,
     Transformation,
 )
+from optim_transforms._engine import inner, leaves, notes, protocol
 from optim_transforms._numerics import elementwise
 
 
@@ -45,11 +46,14 @@ def parallel(merge: Callable[..., jax.Array], *branches: AnyTransformation) -> T
     def update(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, Any]:
-        shared = leaves.hand_on(lambda leaf: leaf.update, updates, params)
+        shared = leaves.broadcast_nones(leaves.align(updates, params))
         outputs, states = _update(branches, [shared] * len(branches), state, params, extra)
         return _merge(merge, outputs), states
 
-    return protocol.transformation(lambda params: _init(branches, params), update)
+    def init(params: PyTree) -> Any:
+        return notes.attach_to_each(OptimizerState, _init(branches, params), is_branch=True)
+
+    return protocol.transformation(init, update)
 
 
 def divide_by_root(
@@ -85,7 +89,7 @@ def divide_by_root(
         return elementwise.divide(n, elementwise.root(jnp.real(d) + eps_root) + eps)
 
     def init(params: PyTree) -> DivideByRootState:
-        return DivideByRootState(init_context.first_step(), *_init(branches, params))
+        return DivideByRootState(protocol.new_counter(), *_init(branches, params))
 
     def update(
         updates: PyTree, state: DivideByRootState, params: PyTree, extra: dict[str, Any]
@@ -94,7 +98,8 @@ def divide_by_root(
         values = {"eps": eps(state.step), "eps_root": eps_root(state.step)}
         # One branch is enough to carry an infinity through. With both, XLA would keep their
         # shared input in memory.
-        inputs = [leaves.hand_on(rule, updates, params) for rule in (_clipped, _clipped_if_finite)]
+        aligned = leaves.align(updates, params)
+        inputs = [_clipped(aligned, keeps_infinity=keeps) for keeps in (False, True)]
         outputs, states = _update(branches, inputs, state[1:], params, extra)
         quotients = _merge(lambda n, d: leaves.apply(quotient, n, d, **values), outputs)
         return quotients, DivideByRootState(optax.safe_increment(state.step), *states)
@@ -102,18 +107,22 @@ def divide_by_root(
     return protocol.transformation(init, update, [eps, eps_root])
 
 
-def _clipped(leaf: leaves.Leaf) -> jax.Array:
-    like = leaf.update if leaf.param is None else leaf.param
-    return elementwise.saturate(leaf.update, dtypes.working_dtype(like))
+def _clipped(aligned: leaves.Aligned, *, keeps_infinity: bool) -> PyTree:
+    def clip(update: jax.Array, dtype: Any) -> jax.Array:
+        clipped = elementwise.saturate(update, dtype)
+        return elementwise.keep_non_finite(clipped, update) if keeps_infinity else clipped
 
+    shared = leaves.traced_once_per_shape(clip, static_argnums=1)
 
-def _clipped_if_finite(leaf: leaves.Leaf) -> jax.Array:
-    return elementwise.keep_non_finite(_clipped(leaf), leaf.update)
+    def of_leaf(leaf: leaves.Leaf) -> jax.Array:
+        like = leaf.update if leaf.param is None else leaf.param
+        return shared(leaf.update, dtypes.working_dtype(like))
+
+    return leaves.broadcast_nones(aligned, of_leaf)
 
 
 def _init(branches: Sequence[AnyTransformation], params: PyTree) -> tuple[Any, ...]:
-    working = leaves.working_params(params)
-    return tuple(branch.init(working) for branch in branches)
+    return inner.in_working_precision(*branches).init(params)
 
 
 def _update(
@@ -124,17 +133,20 @@ def _update(
     extra: dict[str, Any],
 ) -> tuple[list[PyTree], tuple[Any, ...]]:
     results = [
-        optax.with_extra_args_support(branch).update(updates, state, params, **extra)
+        inner.alone(branch).update(updates, state, params, **extra)
         for branch, updates, state in zip(branches, inputs, states, strict=True)
     ]
     return [output for output, _ in results], tuple(state for _, state in results)
 
 
 def _merge(merge: Callable[..., jax.Array], outputs: Sequence[PyTree]) -> PyTree:
-    def merge_leaf(*arrays: Any) -> jax.Array | None:
-        if not all(map(dtypes.is_floating, arrays)):
-            return None
+    def merge_leaf(*arrays: Any) -> jax.Array:
         precision = dtypes.scalar_dtype(arrays)
         return leaves.apply(merge, *(x.astype(dtypes.wider(x.dtype, precision)) for x in arrays))
 
-    return jax.tree.map(merge_leaf, *outputs, is_leaf=lambda node: node is None)
+    merged = leaves.traced_once_per_shape(merge_leaf)
+    return jax.tree.map(
+        lambda *arrays: merged(*arrays) if all(map(dtypes.is_floating, arrays)) else None,
+        *outputs,
+        is_leaf=lambda node: node is None,
+    )

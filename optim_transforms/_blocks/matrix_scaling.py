@@ -1,4 +1,7 @@
-"""Blocks that scale each matrix, or each of its neurons."""
+"""Blocks that scale each matrix, or each of its neurons.
+
+Their rules work on a leaf as it is stored, since they only reduce along its axes.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,12 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._blocks import rules
-from optim_transforms._core import leaves, paths, protocol, sharding
-from optim_transforms._core import matrix as layouts
-from optim_transforms._core.matrix import Matrices, Matrix
-from optim_transforms._core.types import PyTree, Transformation
+from optim_transforms._core.matrix import Matrix
+from optim_transforms._core.settings import Setting
+from optim_transforms._core.states import SecondMomentState
+from optim_transforms._core.types import Scalar, Transformation
+from optim_transforms._engine import sharding
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Buffer, Declaration, Shape, Store
 from optim_transforms._numerics import elementwise
+from optim_transforms._routing import axes
+from optim_transforms._routing.find import Routing
 
 # Adam's updates have about this RMS, so its rate and weight decay carry over.
 _ADAM_RMS = 0.2
@@ -22,13 +29,16 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 }
 
 
-def scale_by_shape(matrices: Matrices, scaling: str) -> Transformation:
-    """Multiplies each matrix by a factor from its numbers of inputs and outputs."""
-    factor = SCALINGS[scaling]
-    return _per_matrix(matrices, lambda x, matrix: factor(*layouts.sides(matrix, x.shape)) * x)
+def scale_by_shape(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
+    """Multiplies each matrix by `factor(inputs, outputs)`."""
+
+    def scale(x: jax.Array, matrix: Matrix) -> jax.Array:
+        return factor(*axes.sides(matrix, x.shape)) * x
+
+    return build(Declaration(scale, routing=lambda _: found))
 
 
-def scale_to_adam_rms(matrices: Matrices) -> Transformation:
+def scale_to_adam_rms(found: Routing) -> Transformation:
     """Scales each matrix to the usual RMS of Adam's updates."""
 
     def rescale(x: jax.Array, matrix: Matrix) -> jax.Array:
@@ -36,45 +46,37 @@ def scale_to_adam_rms(matrices: Matrices) -> Transformation:
         if matrix.blocks == 1 or not x.size:
             mean_square = _mean(by_neuron, matrix.outputs)
         else:
-            stack = layouts.to_stack(sharding.replicated(by_neuron), matrix)
+            stack = axes.to_stack(sharding.replicated(by_neuron), matrix)
             by_block = jnp.broadcast_to(_mean(stack, (-1,)), stack.shape)
-            mean_square = layouts.from_stack(by_block, matrix, by_neuron.shape)
+            mean_square = axes.from_stack(by_block, matrix, by_neuron.shape)
         return _ADAM_RMS * elementwise.divide(x, elementwise.root(mean_square))
 
-    return _per_matrix(matrices, rescale)
+    return build(Declaration(rescale, routing=lambda _: found))
 
 
-def per_neuron(matrices: Matrices, statistic: Transformation) -> Transformation:
-    """Runs `statistic` on each output neuron's RMS. The input axes are kept, with length 1."""
+def second_moment_by_neuron(found: Routing, decay: Setting) -> Transformation:
+    """`second_moment` of each output neuron's RMS. `nu` keeps the input axes, with length 1."""
 
-    def rms(tree: PyTree) -> PyTree:
-        def of_leaf(leaf: leaves.Leaf) -> jax.Array:
-            return elementwise.root(_mean_square(leaf.update, matrices[leaf.name].inputs))
+    def shape(leaf: Shape, matrix: Matrix) -> Shape:
+        inputs = {axis % len(leaf) for axis in matrix.inputs}
+        return tuple(1 if axis in inputs else length for axis, length in enumerate(leaf))
 
-        # A Flax box holds its parameter's sharding, which an axis of length 1 cannot take.
-        return paths.unboxed(leaves.map_leaves(of_leaf, tree))
+    def average(x: jax.Array, nu: jax.Array, decay: Scalar, matrix: Matrix, store: Store) -> Any:
+        rms = elementwise.root(_mean_square(x, matrix.inputs))
+        square = elementwise.bounded_square(rms, nu.dtype)
+        nu = store("nu", elementwise.moving_average(nu, square, decay))
+        return sharding.like(jnp.broadcast_to(nu, x.shape), x)
 
-    def update(
-        updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
-    ) -> tuple[PyTree, Any]:
-        outputs, state = statistic.update(rms(updates), state, **extra)
-        return jax.tree.unflatten(jax.tree.structure(updates), jax.tree.leaves(outputs)), state
-
-    return protocol.transformation(lambda params: statistic.init(rms(params)), update)
-
-
-def _per_matrix(matrices: Matrices, rule: Callable[..., jax.Array]) -> Transformation:
-    return rules.stepped(
-        lambda updates, params, step: leaves.map_leaves(
-            lambda leaf: rule(leaf.update, matrices[leaf.name]), updates, params
-        )
+    buffers, settings = {"nu": Buffer(squares=True, shape=shape)}, {"decay": decay}
+    return build(
+        Declaration(average, SecondMomentState, buffers, settings, routing=lambda _: found)
     )
 
 
-def _mean_square(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    return _mean(elementwise.abs_square(x), axes)
+def _mean_square(x: jax.Array, along: tuple[int, ...]) -> jax.Array:
+    return _mean(elementwise.abs_square(x), along)
 
 
-def _mean(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+def _mean(x: jax.Array, along: tuple[int, ...]) -> jax.Array:
     """The mean, with 0 for none."""
-    return jnp.sum(x, axes, keepdims=True) / max(math.prod(x.shape[axis] for axis in axes), 1)
+    return jnp.sum(x, along, keepdims=True) / max(math.prod(x.shape[axis] for axis in along), 1)

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._blocks import rules
 from optim_transforms._core import checks, states
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Buffer, Declaration, Store
 from optim_transforms._numerics import elementwise
 
 
@@ -29,15 +30,13 @@ def first_moment(
     """
     checks.flags(nesterov=nesterov)
 
-    def average(update: jax.Array, mu: jax.Array, decay: Scalar) -> jax.Array:
-        return elementwise.moving_average(mu, update, decay)
+    def average(g: jax.Array, mu: jax.Array, decay: Scalar, store: Store) -> jax.Array:
+        mu = store("mu", elementwise.moving_average(mu, g, decay))
+        return elementwise.moving_average(mu, g, decay) if nesterov else mu
 
-    return rules.buffered(
-        states.FirstMomentState,
-        average,
-        average if nesterov else None,
-        dtype=checks.buffer_dtype("dtype", dtype),
-        decay=setting("decay", decay, DECAY),
+    buffers, settings = {"mu": Buffer(dtype=dtype)}, {"decay": setting("decay", decay, DECAY)}
+    return build(
+        Declaration(average, states.FirstMomentState, buffers, settings, statistics=("mu",))
     )
 
 
@@ -61,18 +60,13 @@ def second_moment(
     """
     dtype = checks.buffer_dtype("dtype", dtype)
 
-    def average(update: jax.Array, nu: jax.Array, decay: Scalar) -> jax.Array:
-        square = elementwise.bounded_square(update, nu.dtype if dtype is None else dtype)
-        return elementwise.moving_average(nu, square, decay)
+    def average(g: jax.Array, nu: jax.Array, decay: Scalar, store: Store) -> jax.Array:
+        square = elementwise.bounded_square(g, nu.dtype if dtype is None else dtype)
+        return store("nu", elementwise.moving_average(nu, square, decay))
 
-    return rules.buffered(
-        states.SecondMomentState,
-        average,
-        dtype=dtype,
-        real=True,
-        initial=setting("initial", initial),
-        decay=setting("decay", decay, DECAY),
-    )
+    buffers = {"nu": Buffer(setting("initial", initial), squares=True, dtype=dtype)}
+    settings = {"decay": setting("decay", decay, DECAY)}
+    return build(Declaration(average, states.SecondMomentState, buffers, settings))
 
 
 def sum_of_squares(*, initial: ScalarOrSchedule = 0.0) -> Transformation:
@@ -89,14 +83,14 @@ def sum_of_squares(*, initial: ScalarOrSchedule = 0.0) -> Transformation:
         [10.]
     """
 
-    def add(update: jax.Array, total: jax.Array) -> jax.Array:
-        square = elementwise.bounded_square(update, total.dtype)
+    def add(g: jax.Array, sum_of_squares: jax.Array, store: Store) -> jax.Array:
+        square = elementwise.bounded_square(g, sum_of_squares.dtype)
         # Capping the addend, not the sum, keeps XLA from copying the buffer.
-        return total + jnp.minimum(square, float(jnp.finfo(total.dtype).max) / 2 - total)
+        room = float(jnp.finfo(sum_of_squares.dtype).max) / 2 - sum_of_squares
+        return store("sum_of_squares", sum_of_squares + jnp.minimum(square, room))
 
-    return rules.buffered(
-        states.SumOfSquaresState, add, real=True, initial=setting("initial", initial)
-    )
+    buffers = {"sum_of_squares": Buffer(setting("initial", initial), squares=True)}
+    return build(Declaration(add, states.SumOfSquaresState, buffers))
 
 
 def running_max() -> Transformation:
@@ -111,7 +105,7 @@ def running_max() -> Transformation:
         [3.]
     """
 
-    def maximum(update: jax.Array, nu_max: jax.Array) -> jax.Array:
-        return jnp.maximum(elementwise.keep_non_finite(nu_max, update.real), update.real)
+    def maximum(v: jax.Array, nu_max: jax.Array, store: Store) -> jax.Array:
+        return store("nu_max", jnp.maximum(elementwise.keep_non_finite(nu_max, v.real), v.real))
 
-    return rules.buffered(states.RunningMaxState, maximum, real=True)
+    return build(Declaration(maximum, states.RunningMaxState, {"nu_max": Buffer(squares=True)}))

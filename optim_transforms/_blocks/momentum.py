@@ -1,13 +1,15 @@
 """Decaying sums of gradients, with the learning rate outside or inside them."""
 
+from collections.abc import Callable
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from optim_transforms._blocks import rules
 from optim_transforms._core import checks, states
-from optim_transforms._core.settings import DECAY, FINITE, FRACTION, Setting, cast, setting
+from optim_transforms._core.settings import DECAY, FRACTION, Setting, cast, setting
 from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Buffer, Declaration, SharedScalar, Store
 
 _FORMS = ("sutskever", "pytorch_note", "pytorch")
 
@@ -36,25 +38,33 @@ def momentum(
         [1.5]
     """
     checks.flags(nesterov=nesterov)
-    return rules.buffered(
-        states.MomentumState,
-        lambda update, trace, decay, dampening: decay * trace + (1 - dampening) * update,
-        (lambda update, trace, decay, dampening: update + decay * trace) if nesterov else None,
-        dtype=checks.buffer_dtype("dtype", dtype),
-        decay=setting("decay", decay, DECAY),
-        dampening=setting("dampening", dampening, FRACTION),
+
+    def advance(
+        g: jax.Array, trace: jax.Array, decay: Scalar, dampening: Scalar, store: Store
+    ) -> jax.Array:
+        trace = store("trace", decay * trace + (1 - dampening) * g)
+        return g + decay * trace if nesterov else trace
+
+    settings = {
+        "decay": setting("decay", decay, DECAY),
+        "dampening": setting("dampening", dampening, FRACTION),
+    }
+    return build(
+        Declaration(advance, states.MomentumState, {"trace": Buffer(dtype=dtype)}, settings)
     )
 
 
 def velocity(rate: Setting, decay: Setting, *, nesterov: bool = False) -> Transformation:
     """A decaying sum of steps, v ← βv - ηg. It outputs v, or βv - ηg with `nesterov`."""
 
-    def advance(update: jax.Array, trace: jax.Array, rate: Scalar, decay: Scalar) -> jax.Array:
-        return decay * trace - rate * update
+    def advance(
+        g: jax.Array, trace: jax.Array, rate: Scalar, decay: Scalar, store: Store
+    ) -> jax.Array:
+        trace = store("trace", decay * trace - rate * g)
+        return decay * trace - rate * g if nesterov else trace
 
-    return rules.buffered(
-        states.VelocityState, advance, advance if nesterov else None, rate=rate, decay=decay
-    )
+    settings = {"rate": rate, "decay": decay}
+    return build(Declaration(advance, states.VelocityState, {"trace": Buffer()}, settings))
 
 
 def look_ahead(
@@ -63,17 +73,18 @@ def look_ahead(
     form: str,
     dtype: np.dtype | None = None,
     *,
-    pause_at_zero: bool = False,
+    weights: Callable[[Scalar, Scalar], tuple[Scalar, Scalar]] = lambda keep, take: (keep, take),
 ) -> Transformation:
     """Nesterov's step, rate included, for parameters that hold the look-ahead point φ.
 
     One rule serves every form: w ← μw + kg; φ ← φ - ηg - cw; θ = φ + cw. The state keeps c as
-    `reach`. Sutskever's form stores -w and -c, which makes its trace a velocity.
+    `reach`. Sutskever's form stores -w and -c, which makes its trace a velocity. `weights` may
+    change μ and k.
     """
     checks.choice("form", form, _FORMS)
     has_rate_inside = form == "sutskever"
 
-    def reach(step: jax.Array) -> Scalar:
+    def reach(_: jax.Array, step: jax.Array) -> Scalar:
         if has_rate_inside:
             return -cast(decay.ahead(step), float)
         if form == "pytorch_note":
@@ -81,52 +92,17 @@ def look_ahead(
         return cast(rate(step), float) * cast(decay(step), float)
 
     def advance(
-        update: jax.Array, trace: jax.Array, rate: Scalar, decay: Scalar, reach: Scalar
+        g: jax.Array, trace: jax.Array, rate: Scalar, decay: Scalar, reach: Scalar, store: Store
     ) -> jax.Array:
-        keep, take = _paused(decay, 1.0) if pause_at_zero else (decay, 1.0)
-        return keep * trace + (-rate if has_rate_inside else take) * update
+        keep, take = weights(decay, -rate if has_rate_inside else 1.0)
+        return -rate * g - reach * store("trace", keep * trace + take * g)
 
-    return rules.buffered(
-        states.LookAheadVelocityState if has_rate_inside else states.LookAheadMomentumState,
-        advance,
-        lambda update, trace, rate, decay, reach: -rate * update - reach * trace,
-        dtype=dtype,
-        record=reach,
-        rate=rate,
-        decay=decay,
-        reach=setting("learning_rate * momentum", reach, FINITE),
+    return build(
+        Declaration(
+            advance,
+            states.LookAheadVelocityState if has_rate_inside else states.LookAheadMomentumState,
+            {"trace": Buffer(dtype=dtype)},
+            {"rate": rate, "decay": decay},
+            scalars={"reach": SharedScalar(reach)},
+        )
     )
-
-
-def pytorch_momentum(decay: Setting, dampening: Setting) -> Transformation:
-    """`momentum` as PyTorch runs it: skipped while β is 0, and undampened when first used."""
-
-    @jax.jit
-    def is_first_use(step: jax.Array) -> jax.Array:
-        def unused(earlier: jax.Array) -> jax.Array:
-            return (earlier < step) & (decay(earlier) == 0)
-
-        return jax.lax.while_loop(unused, lambda earlier: earlier + 1, step * 0) == step
-
-    def dampening_after_first_use(step: jax.Array) -> jax.Array:
-        first = is_first_use(step) if callable(decay.source) else step == 0
-        return jnp.where(first, 0, jnp.asarray(dampening(step), float))
-
-    def advance(update: jax.Array, trace: jax.Array, decay: Scalar, dampening: Scalar) -> jax.Array:
-        keep, take = _paused(decay, 1 - dampening)
-        return keep * trace + take * update
-
-    return rules.buffered(
-        states.MomentumState,
-        advance,
-        lambda update, trace, decay, dampening: jnp.where(decay == 0, update, trace),
-        decay=decay,
-        dampening=dampening
-        if dampening.is_zero
-        else setting("dampening", dampening_after_first_use, FRACTION),
-    )
-
-
-def _paused(keep: Scalar, take: Scalar) -> tuple[Scalar, Scalar]:
-    """The weights of the old trace and of the gradient, or (1, 0) where the first is 0."""
-    return jnp.where(keep == 0, 1.0, keep), jnp.where(keep == 0, 0.0, take)

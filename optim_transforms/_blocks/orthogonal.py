@@ -1,18 +1,18 @@
 """The block that orthogonalizes each matrix."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from optim_transforms._blocks import rules
-from optim_transforms._core import init_context, leaves, paths
-from optim_transforms._core.routing.find import Routing, check_overrides, find_matrices
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.types import PyTree, Transformation
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Declaration, Unit
 from optim_transforms._numerics.coefficients import Table, as_table
-from optim_transforms._numerics.distribution import orthogonalize_all
+from optim_transforms._numerics.newton_schulz import newton_schulz
+from optim_transforms._routing.find import Routing, finder
 
 
 def orthogonalize(*, coefficients: Any = None, matrices: Routing | None = None) -> Transformation:
@@ -32,33 +32,21 @@ def orthogonalize(*, coefficients: Any = None, matrices: Routing | None = None) 
         >>> print(jnp.diag(tx.update(grads, tx.init(grads))[0]).round(1))
         [0.7 0.7]
     """
-    check_overrides(matrices)
-    block = orthogonalize_routed(
-        lambda tree: find_matrices(tree, matrices), as_table("coefficients", coefficients)
-    )
-
-    def init(params: PyTree) -> Any:
-        init_context.announce("routing", find_matrices(params, matrices))
-        return block.init(params)
-
-    return block._replace(init=init)
+    return orthogonalize_routed(finder(matrices), as_table("coefficients", coefficients))
 
 
 def orthogonalize_routed(
-    route: Callable[[PyTree], Routing], table: Table, least_norm: Setting | None = None
+    find: Callable[[PyTree], Routing], table: Table, **least_norm: Setting
 ) -> Transformation:
-    """`orthogonalize` for the matrices that `route` finds in the parameters."""
+    """`orthogonalize` for the matrices that `find` gives. `least_norm=` is a floor for ‖N‖."""
+    return build(Declaration(_Rule(table), settings=least_norm, unit=Unit.STACK, routing=find))
 
-    def on_trees(updates: PyTree, params: PyTree, step: jax.Array) -> PyTree:
-        routing = route(updates if params is None else params)
-        working = leaves.map_leaves(lambda leaf: leaf.update, updates, params)
-        arrays = {name: x for name, x in paths.named_leaves(working).items() if routing.get(name)}
-        results = orthogonalize_all(
-            list(arrays.values()),
-            None if least_norm is None else jnp.asarray(least_norm(step), float),
-            tuple(routing[name] for name in arrays),
-            table,
-        )
-        return paths.replace_leaves(working, dict(zip(arrays, results, strict=True)))
 
-    return rules.stepped(on_trees, *filter(None, [least_norm]))
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    """Equal tables give equal rules, so a step outside `jit` is compiled only once."""
+
+    table: Table
+
+    def __call__(self, stack: jax.Array, least_norm: jax.Array | None = None) -> jax.Array:
+        return newton_schulz(stack, least_norm, self.table)

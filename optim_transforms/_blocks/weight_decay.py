@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._blocks import rules
-from optim_transforms._core import checks, leaves, masks
+from optim_transforms._core import checks
 from optim_transforms._core.settings import Setting, setting
-from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._engine import masks
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Declaration
 
 
 def add_decayed_weights(
@@ -43,17 +45,18 @@ def add_decayed_weights(
 
 
 def decoupled_weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Transformation:
-    """Outputs u - rate·θ. It goes after a complete optimizer, in `optax.chain`.
+    """Outputs u - rate·θ. It follows the rate, so it goes in `make_optimizer`'s `then=`.
 
     The decay is then independent of the learning rate, as in the AdamW paper (Loshchilov and
-    Hutter, arXiv 1711.05101).
+    Hutter, arXiv 1711.05101). It also works after a complete optimizer in `optax.chain`, but there
+    it decays a leaf whose gradient is `None` too, because that has become zeros.
 
     Args:
         rate: The fraction of each parameter to remove at each step.
         mask: As for `add_decayed_weights`.
 
     Examples:
-        >>> tx = optax.chain(ot.sgd(0.0), ot.decoupled_weight_decay(0.25))
+        >>> tx = ot.make_optimizer(0.0, then=[ot.decoupled_weight_decay(0.25)])
         >>> params = jnp.array([2.0])
         >>> print(tx.update(jnp.array([3.0]), tx.init(params), params)[0])
         [-0.5]
@@ -67,19 +70,8 @@ def decoupled_weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Transfor
 
 def _decay(rule: Callable[..., jax.Array], strength: Setting, mask: Any) -> Transformation:
     masks.check(mask)
-
-    def on_trees(updates: PyTree, params: PyTree, step: jax.Array) -> PyTree:
-        if strength.is_zero:
-            return leaves.map_leaves(lambda leaf: leaf.update, updates, params)
-        leaves.require_params(params, "Weight decay")
-        decays, value = masks.selector(mask, params), strength(step)
-
-        def decay_leaf(leaf: leaves.Leaf) -> jax.Array:
-            if not decays(leaf.name):
-                return leaf.update
-            param = jnp.asarray(leaf.param, leaf.update.dtype)
-            return leaves.apply(rule, leaf.update, param, strength=value)
-
-        return leaves.map_leaves(decay_leaf, updates, params)
-
-    return rules.stepped(on_trees, strength)
+    if strength.is_zero:
+        return build(Declaration(lambda update: update))
+    return build(
+        Declaration(rule, settings={"strength": strength}, mask=mask, title="Weight decay")
+    )

@@ -1,1 +1,1 @@
-"""Plumbing that every transformation shares: trees, dtypes, settings, checks and sharding."""
+"""What every layer shares: paths, dtypes, settings, checks and the state classes."""

@@ -22,8 +22,12 @@ def dtype_of(leaf: Any) -> Any:
 
 def is_floating(leaf: Any) -> bool:
     """Whether `leaf` holds real or complex floating-point numbers."""
-    dtype = dtype_of(leaf)
-    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+    return _is_a(dtype_of(leaf), jnp.inexact)
+
+
+def is_complex(leaf: Any) -> bool:
+    """Whether `leaf` holds complex numbers."""
+    return _is_a(dtype_of(leaf), jnp.complexfloating)
 
 
 def is_half(leaf: Any) -> bool:
@@ -31,6 +35,12 @@ def is_half(leaf: Any) -> bool:
     return is_floating(leaf) and dtype_of(leaf) in (jnp.bfloat16, jnp.float16)
 
 
+def is_tiny(leaf: Any) -> bool:
+    """Whether `leaf` is a float of eight bits or fewer."""
+    return is_floating(leaf) and dtype_of(leaf).itemsize == 1
+
+
+@functools.cache
 def wider(*dtypes: DType) -> np.dtype:
     """The narrowest dtype that holds all of `dtypes`."""
     with jax.numpy_dtype_promotion("standard"):
@@ -39,7 +49,7 @@ def wider(*dtypes: DType) -> np.dtype:
 
 def working_dtype(*leaves: Any) -> np.dtype:
     """The dtype for arithmetic on the floating ones among `leaves`."""
-    dtypes = [dtype_of(leaf) for leaf in leaves if is_floating(leaf)]
+    dtypes = {dtype_of(leaf) for leaf in leaves if is_floating(leaf)}
     return wider(jnp.float32, *(dtype for dtype in dtypes if dtype.itemsize >= 4))
 
 
@@ -51,3 +61,14 @@ def scalar_dtype(tree: PyTree) -> np.dtype:
 def widen_half(tree: PyTree) -> PyTree:
     """`tree` with its half-precision leaves in float32."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if is_half(x) else x, tree)
+
+
+def as_array(leaf: Any, dtype: DType) -> jax.Array:
+    """`jnp.asarray`, which is slow enough to skip where a large tree needs no change."""
+    is_ready = isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type
+    return leaf if is_ready else jnp.asarray(leaf).astype(dtype)
+
+
+@functools.cache
+def _is_a(dtype: Any, kind: Any) -> bool:
+    return dtype is not None and jnp.issubdtype(dtype, kind)

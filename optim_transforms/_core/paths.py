@@ -2,6 +2,7 @@
 
 import collections
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,26 +13,24 @@ from optim_transforms._core.types import PyTree
 _VALUE_BOX = jax.tree_util.GetAttrKey("value")
 
 
-def flatten_with_names(tree: PyTree, is_leaf: Any = None) -> tuple[list[str], list[Any], Any]:
+def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], Any]:
     """The leaves' names, the leaves and the structure. Here `None` counts as a leaf.
 
     A name is the path joined by "/". It leaves out Flax's `value` box, because NNX passes boxed
     parameters to `init` and bare ones to `update`.
     """
-    entries, structure = jax.tree.flatten_with_path(
-        tree, is_leaf=lambda node: node is None or (is_leaf is not None and is_leaf(node))
-    )
-    children = collections.Counter(path[:-1] for path, _ in entries)
-    names = []
-    for path, _ in entries:
-        boxed = path[-1:] == (_VALUE_BOX,) and children[path[:-1]] == 1
-        names.append(jax.tree_util.keystr(path[:-1] if boxed else path, simple=True, separator="/"))
-    return names, [leaf for _, leaf in entries], structure
+    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: node is None)
+    return [_join(path) for path, leaf in _entries(tree) if not _is_masked(leaf)], leaves, structure
 
 
 def every_name(tree: PyTree) -> list[str]:
     """The leaves' names, with those that an enclosing `optax.partition` has sent elsewhere."""
-    return flatten_with_names(tree, _is_masked)[0]
+    return [_join(path) for path, _ in _entries(tree)]
+
+
+def by_keys(tree: PyTree) -> dict[tuple[str, ...], Any]:
+    """Like `every_name`, with the leaves, and with the keys not joined: a key may hold a "/"."""
+    return {tuple(_join((key,)) for key in path): leaf for path, leaf in _entries(tree)}
 
 
 def prefixes(name: str) -> list[str]:
@@ -43,33 +42,40 @@ def prefixes(name: str) -> list[str]:
 def named_leaves(tree: PyTree) -> dict[str, Any]:
     """The leaves by name, in order, without the `None`s."""
     names, leaves, _ = flatten_with_names(tree)
-    named: dict[str, Any] = {}
-    for name, leaf in zip(names, leaves, strict=True):
-        if leaf is None:
-            continue
-        if name in named:
+    named = [(name, leaf) for name, leaf in zip(names, leaves, strict=True) if leaf is not None]
+    refuse_repeats(name for name, _ in named)
+    return dict(named)
+
+
+def refuse_repeats(names: Iterable[str]) -> None:
+    """Refuses a tree such as {"a/b": .., "a": {"b": ..}}, where leaves must be told by name."""
+    for name, count in collections.Counter(names).items():
+        if count > 1:
             raise ValueError(f"Two leaves have the path {name!r}. Rename the key that has a '/'.")
-        named[name] = leaf
-    return named
 
 
 def replace_leaves(tree: PyTree, values: dict[str, Any]) -> PyTree:
     """`tree` with the leaves that `values` names replaced."""
     names, leaves, structure = flatten_with_names(tree)
+    refuse_repeats(name for name in names if name in values)
     return structure.unflatten(map(values.get, names, leaves))
 
 
-def unboxed(tree: PyTree) -> PyTree:
-    """`tree` without Flax's `value` boxes. Its leaves keep their names."""
+def children(node: Any) -> tuple[list[tuple[str, Any]], Any]:
+    """The (key, child) pairs of a container, and the structure that puts it together again."""
+    entries, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    return [(_join(path), child) for path, child in entries], structure
 
-    def is_box(node: Any) -> bool:
-        entries, _ = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is None or _is_masked(x))
-        return [path for path, _ in entries] == [(_VALUE_BOX,)]
 
-    def content(node: Any) -> Any:
-        return jax.tree.leaves(node, is_leaf=lambda x: x is not node)[0] if is_box(node) else node
+def is_box(node: Any) -> bool:
+    """Whether `node` is a Flax box: one leaf under the attribute `value`."""
+    entries, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    return [path for path, _ in entries] == [(_VALUE_BOX,)] and every_name(node) == [""]
 
-    return jax.tree.map(content, tree, is_leaf=is_box)
+
+def unboxed(node: Any) -> Any:
+    """The content of a Flax box. Anything else is returned as it is."""
+    return children(node)[0][0][1] if is_box(node) else node
 
 
 def label(name: str) -> str:
@@ -80,6 +86,31 @@ def label(name: str) -> str:
 def fingerprint(name: str) -> int:
     """32 bits that depend on `name` alone, in every process: for seeding each leaf's noise."""
     return zlib.crc32(name.encode())
+
+
+def streams(tree: PyTree) -> list[str]:
+    """The names of `flatten_with_names`, with each repeat numbered so that its noise differs."""
+    seen: collections.Counter[str] = collections.Counter()
+    distinct = []
+    for path, leaf in _entries(tree):
+        seen[name := _join(path)] += 1
+        if not _is_masked(leaf):
+            distinct.append(name if seen[name] == 1 else f"{name}\0{seen[name]}")
+    return distinct
+
+
+def _entries(tree: PyTree) -> list[tuple[Any, Any]]:
+    # A masked leaf counts, or a field named `value` would look like a box once it stood alone.
+    entries, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is None or _is_masked(x))
+    sizes = collections.Counter(path[:-1] for path, _ in entries)
+    return [
+        (path[:-1] if path[-1:] == (_VALUE_BOX,) and sizes[path[:-1]] == 1 else path, leaf)
+        for path, leaf in entries
+    ]
+
+
+def _join(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _is_masked(node: Any) -> bool:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optim_transforms._core import dtypes
 from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule
 
 
@@ -19,10 +20,12 @@ class Domain(NamedTuple):
 
     description: str
     contains: Callable[[float], bool]
+    # Three digits serve a rate or a strength. They would make 1 of a decay of 0.999.
+    takes_bfloat16: bool = False
 
 
-NON_NEGATIVE = Domain("finite and at least 0", lambda value: 0 <= value < math.inf)
-POSITIVE = Domain("finite and above 0", lambda value: 0 < value < math.inf)
+NON_NEGATIVE = Domain("finite and at least 0", lambda value: 0 <= value < math.inf, True)
+POSITIVE = Domain("finite and above 0", lambda value: 0 < value < math.inf, True)
 DECAY = Domain("in [0, 1)", lambda value: 0 <= value < 1)
 FRACTION = Domain("in [0, 1]", lambda value: 0 <= value <= 1)
 FINITE = Domain("finite", math.isfinite)
@@ -41,7 +44,7 @@ class Setting:
             return self.source
         # Schedules mix an integer step with floats, which strict promotion forbids.
         with jax.numpy_dtype_promotion("standard"):
-            return _scalar(f"The value of the schedule {self.name}", self.source(step))
+            return _scalar(f"The value of the schedule {self.name}", self.source(step), self.domain)
 
     def ahead(self, step: jax.Array) -> Scalar:
         """The value at the step after `step`."""
@@ -72,7 +75,7 @@ def setting(name: str, value: ScalarOrSchedule, domain: Domain = NON_NEGATIVE) -
         return value
     if callable(value):
         return Setting(name, value, domain)
-    scalar = _scalar(name, value)
+    scalar = _scalar(name, value, domain)
     _check(name, scalar, domain)
     return Setting(name, scalar, domain)
 
@@ -90,14 +93,16 @@ def cast(value: Scalar, dtype: DType) -> Scalar:
     return value.astype(real) if isinstance(value, jax.Array) else value
 
 
-def _scalar(name: str, value: Any) -> Scalar:
+def _scalar(name: str, value: Any, domain: Domain) -> Scalar:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return float(value)
     if not isinstance(value, jax.Array | np.ndarray | np.generic) or value.dtype == bool:
         raise ValueError(f"{name} must be a number, a scalar array or a schedule, got {value!r}")
     if value.ndim:
         raise ValueError(f"{name} must be a scalar, got shape {value.shape}. Use vmap to sweep.")
-    if value.dtype in (jnp.bfloat16, jnp.float16) or jnp.iscomplexobj(value):
+    if value.dtype == jnp.bfloat16 and domain.takes_bfloat16:
+        value = value.astype(jnp.float32)
+    if dtypes.is_half(value) or dtypes.is_tiny(value) or dtypes.is_complex(value):
         raise ValueError(
             f"{name} must be float32 or float64, got {value.dtype}. Under "
             "optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."

@@ -2,13 +2,22 @@
 
 Checkpoints hold the names and order of the fields, and pickles also hold the names of the classes
 and of this module. A change to any of them needs a migration (docs/state-format.md).
+
+Each field is annotated with its role, which the tools look up.
 """
 
 from typing import NamedTuple
 
-import jax
-
-from optim_transforms._core.types import PyTree
+from optim_transforms._core.roles import (
+    BufferGroup,
+    Buffers,
+    Counter,
+    Derived,
+    Inner,
+    Marker,
+    Report,
+    Tally,
+)
 
 
 class OptimizerState(NamedTuple):
@@ -20,22 +29,35 @@ class OptimizerState(NamedTuple):
         inner_state: The states of the optimizer's blocks.
     """
 
-    count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
-    last_rate: jax.Array
-    inner_state: PyTree
+    count: Counter  # type: ignore[assignment]  # Optax's name, which hides tuple.count
+    last_rate: Report
+    inner_state: Inner
+
+
+class AfterRateState(NamedTuple):
+    """The states of the blocks in `then=`, whose buffers have the rate inside them."""
+
+    after_rate: Inner
+
+
+class BlockState(NamedTuple):
+    """A block made by `leafwise` or `matrixwise`: a tree for each buffer, under its name."""
+
+    step: Counter
+    buffers: BufferGroup
 
 
 class StepState(NamedTuple):
     """A block with settings and no buffer."""
 
-    step: jax.Array
+    step: Counter
 
 
 class MomentumState(NamedTuple):
     """A decaying sum of gradients."""
 
-    step: jax.Array
-    trace: PyTree
+    step: Counter
+    trace: Buffers
 
 
 class VelocityState(NamedTuple):
@@ -44,105 +66,105 @@ class VelocityState(NamedTuple):
     Loaders go by field names. The empty field makes them tell this from a `MomentumState`.
     """
 
-    step: jax.Array
-    trace: PyTree
-    rate_inside: tuple[()] = ()
+    step: Counter
+    trace: Buffers
+    rate_inside: Marker = ()
 
 
 class LookAheadMomentumState(NamedTuple):
     """`MomentumState` at a look-ahead point: the actual parameters are params + reach * trace."""
 
-    step: jax.Array
-    trace: PyTree
-    reach: jax.Array
+    step: Counter
+    trace: Buffers
+    reach: Derived
 
 
 class LookAheadVelocityState(NamedTuple):
     """`VelocityState` at a look-ahead point: the actual parameters are params + reach * trace."""
 
-    step: jax.Array
-    trace: PyTree
-    reach: jax.Array
-    rate_inside: tuple[()] = ()
+    step: Counter
+    trace: Buffers
+    reach: Derived
+    rate_inside: Marker = ()
 
 
 class LeapfrogState(NamedTuple):
     """The velocity per unit of time, half a step behind the parameters."""
 
-    step: jax.Array
-    velocity: PyTree
+    step: Counter
+    velocity: Buffers
 
 
 class FirstMomentState(NamedTuple):
     """A moving average."""
 
-    step: jax.Array
-    mu: PyTree
+    step: Counter
+    mu: Buffers
 
 
 class SecondMomentState(NamedTuple):
     """A moving average of squares."""
 
-    step: jax.Array
-    nu: PyTree
+    step: Counter
+    nu: Buffers
 
 
 class SumOfSquaresState(NamedTuple):
     """A sum of squares."""
 
-    step: jax.Array
-    sum_of_squares: PyTree
+    step: Counter
+    sum_of_squares: Buffers
 
 
 class RunningMaxState(NamedTuple):
     """The largest value so far."""
 
-    step: jax.Array
-    nu_max: PyTree
+    step: Counter
+    nu_max: Buffers
 
 
 class BiasCorrectionState(NamedTuple):
     """One minus the product of the decays so far."""
 
-    step: jax.Array
-    weight: jax.Array
+    step: Counter
+    weight: Derived
 
 
 class DivideByRootState(NamedTuple):
     """The states of the two branches of a quotient."""
 
-    step: jax.Array
-    numerator: PyTree
-    denominator: PyTree
+    step: Counter
+    numerator: Inner
+    denominator: Inner
 
 
 class CurvatureState(NamedTuple):
     """How the last solve went, and its solution where SPRING's momentum needs it."""
 
-    step: jax.Array
-    direction: PyTree
-    relative_residual: jax.Array
-    iterations: jax.Array
+    step: Counter
+    direction: Buffers
+    relative_residual: Report
+    iterations: Report
 
 
 class AccumulateState(NamedTuple):
     """The real steps taken, and the count and sum of the gradients since the last one."""
 
-    step: jax.Array
-    mini_step: jax.Array
-    gradient_sum: PyTree
-    inner_state: PyTree
+    step: Counter
+    mini_step: Tally
+    gradient_sum: Buffers
+    inner_state: Inner
 
 
 class CompensatedState(NamedTuple):
     """What rounding has dropped from each half-precision parameter."""
 
-    compensation: PyTree
-    inner_state: PyTree
+    compensation: Buffers
+    inner_state: Inner
 
 
 class StochasticRoundingState(NamedTuple):
     """The counter from which the rounding bits are drawn."""
 
-    step: jax.Array
-    inner_state: PyTree
+    step: Counter
+    inner_state: Inner

@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: no states, settings or trees of parameters."""
+"""Arrays in, arrays out: no states, trees or meshes."""

@@ -67,6 +67,11 @@ def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
     return x / jnp.where(divisor == 0, jnp.inf, divisor)
 
 
+def reciprocal(x: jax.Array) -> jax.Array:
+    """1 / x, and 0 where `x` is 0."""
+    return divide(jnp.ones_like(x), x)
+
+
 def unit_peak(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """`x` over its largest magnitude along `axes`, so that it can be squared; and that magnitude.
 

@@ -6,9 +6,9 @@ from optim_transforms._blocks.adaptive import scale_by_adam, scale_by_rms, scale
 from optim_transforms._blocks.momentum import velocity
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
-from optim_transforms._core.optimizer import finish, make_optimizer
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import DType, ScalarOrSchedule, Transformation
+from optim_transforms._engine.optimizer import make_optimizer, optimizer_with_rate_inside
 
 
 def adagrad(
@@ -70,7 +70,7 @@ def rmsprop(
     scale = scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=centered)
     if momentum is None:
         return make_optimizer(rate, scale)
-    return finish(
+    return optimizer_with_rate_inside(
         rate, scale, velocity(rate, setting("momentum", momentum, DECAY), nesterov=nesterov)
     )
 

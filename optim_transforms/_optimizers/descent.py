@@ -4,9 +4,9 @@ from optim_transforms._blocks import momentum as momentum_blocks
 from optim_transforms._blocks import physics
 from optim_transforms._blocks.scaling import scale_by_rate, scale_by_sign
 from optim_transforms._core import checks
-from optim_transforms._core.optimizer import finish, make_optimizer
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import DType, ScalarOrSchedule, Transformation
+from optim_transforms._engine.optimizer import make_optimizer, optimizer_with_rate_inside
 
 
 def sgd(
@@ -37,7 +37,9 @@ def sgd(
         return make_optimizer(rate)
     decay = setting("momentum", momentum, DECAY)
     if nesterov:
-        return finish(rate, momentum_blocks.look_ahead(rate, decay, "pytorch", dtype))
+        return optimizer_with_rate_inside(
+            rate, momentum_blocks.look_ahead(rate, decay, "pytorch", dtype)
+        )
     return make_optimizer(rate, momentum_blocks.momentum(decay, dtype=dtype))
 
 
@@ -75,7 +77,9 @@ def heavy_ball(learning_rate: ScalarOrSchedule, momentum: ScalarOrSchedule = 0.9
         [-1.]
     """
     rate = setting("learning_rate", learning_rate)
-    return finish(rate, momentum_blocks.velocity(rate, setting("momentum", momentum, DECAY)))
+    return optimizer_with_rate_inside(
+        rate, momentum_blocks.velocity(rate, setting("momentum", momentum, DECAY))
+    )
 
 
 def nesterov(
@@ -104,7 +108,7 @@ def nesterov(
         [-3.]
     """
     rate, decay = setting("learning_rate", learning_rate), setting("momentum", momentum, DECAY)
-    return finish(rate, momentum_blocks.look_ahead(rate, decay, form))
+    return optimizer_with_rate_inside(rate, momentum_blocks.look_ahead(rate, decay, form))
 
 
 def leapfrog(step_size: ScalarOrSchedule, friction: ScalarOrSchedule) -> Transformation:
@@ -123,7 +127,9 @@ def leapfrog(step_size: ScalarOrSchedule, friction: ScalarOrSchedule) -> Transfo
         [-1.]
     """
     size = setting("step_size", step_size)
-    return finish(size, physics.leapfrog_step(size, setting("friction", friction)))
+    return optimizer_with_rate_inside(
+        size, physics.leapfrog_step(size, setting("friction", friction))
+    )
 
 
 def langevin(
@@ -146,4 +152,4 @@ def langevin(
     """
     rate = setting("learning_rate", learning_rate)
     noise = physics.add_thermal_noise(rate, setting("temperature", temperature), seed)
-    return finish(rate, scale_by_rate(rate), noise)
+    return optimizer_with_rate_inside(rate, scale_by_rate(rate), noise)

@@ -10,16 +10,15 @@ from optim_transforms._blocks.adaptive import scale_by_adam
 from optim_transforms._blocks.branches import divide_by_root
 from optim_transforms._blocks.moments import first_moment, second_moment
 from optim_transforms._blocks.orthogonal import orthogonalize_routed
-from optim_transforms._blocks.routed import matrices_or_fallback
+from optim_transforms._blocks.route import route
 from optim_transforms._blocks.scaling import scale_by_rate, scale_by_sign
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
-from optim_transforms._core.matrix import Matrices
-from optim_transforms._core.optimizer import finish
-from optim_transforms._core.routing.find import Routing
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
+from optim_transforms._engine.optimizer import optimizer_with_rate_inside
 from optim_transforms._numerics.coefficients import as_table
+from optim_transforms._routing.find import Routing
 
 
 def muon(
@@ -64,7 +63,7 @@ def muon(
     return _muon_family(
         learning_rate,
         _momentum(momentum, nesterov, mu_dtype),
-        lambda found: [matrix_scaling.scale_by_shape(found, scaling)],
+        lambda found: [matrix_scaling.scale_by_shape(found, matrix_scaling.SCALINGS[scaling])],
         weight_decay=weight_decay,
         coefficients=coefficients,
         matrices=matrices,
@@ -105,15 +104,13 @@ def adamuon(
     checks.flags(sign=sign)
     decay = setting("momentum", momentum, DECAY)
     nu = second_moment(decay, dtype=checks.buffer_dtype("nu_dtype", nu_dtype))
+    by_entry = divide_by_root(optax.identity(), nu, eps=eps)
     return _muon_family(
         learning_rate,
         optax.chain(
             _momentum(decay, nesterov, mu_dtype), scale_by_sign() if sign else optax.identity()
         ),
-        lambda found: [
-            divide_by_root(optax.identity(), nu, eps=eps),
-            matrix_scaling.scale_to_adam_rms(found),
-        ],
+        lambda found: [by_entry, matrix_scaling.scale_to_adam_rms(found)],
         weight_decay=weight_decay,
         coefficients=coefficients,
         matrices=matrices,
@@ -147,14 +144,19 @@ def normuon(
         >>> print(ot.explain(ot.normuon(1e-3), jnp.zeros((8, 3))).rows[0].bytes)  # mu and nu
         108
     """
-    nu = second_moment(setting("b2", b2, DECAY))
+    decay, eps = setting("b2", b2, DECAY), setting("eps", eps)
+
+    def by_neuron(found: Routing) -> list[Transformation]:
+        nu = matrix_scaling.second_moment_by_neuron(found, decay)
+        return [
+            divide_by_root(optax.identity(), nu, eps=eps),
+            matrix_scaling.scale_to_adam_rms(found),
+        ]
+
     return _muon_family(
         learning_rate,
         _momentum(momentum, nesterov, mu_dtype),
-        lambda found: [
-            divide_by_root(optax.identity(), matrix_scaling.per_neuron(found, nu), eps=eps),
-            matrix_scaling.scale_to_adam_rms(found),
-        ],
+        by_neuron,
         weight_decay=weight_decay,
         coefficients=coefficients,
         matrices=matrices,
@@ -165,7 +167,7 @@ def normuon(
 def _muon_family(
     learning_rate: ScalarOrSchedule,
     before: AnyTransformation,
-    after: Callable[[Matrices], Sequence[AnyTransformation]],
+    after: Callable[[Routing], Sequence[AnyTransformation]],
     *,
     weight_decay: ScalarOrSchedule,
     coefficients: Any,
@@ -173,17 +175,18 @@ def _muon_family(
     fallback: AnyTransformation,
 ) -> Transformation:
     rate, table = setting("learning_rate", learning_rate), as_table("coefficients", coefficients)
+    decay = add_decayed_weights(weight_decay)
 
-    def for_matrices(found: Matrices) -> Transformation:
+    def for_matrices(found: Routing) -> Transformation:
         return optax.chain(
             before,
             orthogonalize_routed(lambda _: found, table),
             *after(found),
-            add_decayed_weights(weight_decay),
+            decay,
             scale_by_rate(rate),
         )
 
-    return finish(rate, matrices_or_fallback(matrices, for_matrices, fallback))
+    return optimizer_with_rate_inside(rate, route(for_matrices, fallback, matrices=matrices))
 
 
 def _momentum(decay: ScalarOrSchedule, nesterov: bool, mu_dtype: DType | None) -> Transformation:

@@ -1,10 +1,14 @@
 """Optimizers that follow the curvature of the whole model."""
 
-from optim_transforms._blocks.curvature import Model, inverse_fisher, scale_by_inverse_hessian
-from optim_transforms._core.optimizer import make_optimizer
+from optim_transforms._blocks.curvature.inverse import (
+    Model,
+    inverse_fisher,
+    scale_by_inverse_hessian,
+)
+from optim_transforms._blocks.curvature.likelihoods import Likelihood
 from optim_transforms._core.settings import DECAY, POSITIVE, Setting, setting
 from optim_transforms._core.types import ScalarOrSchedule, Transformation
-from optim_transforms._numerics.likelihoods import Likelihood
+from optim_transforms._engine.optimizer import make_optimizer
 
 
 def natural_gradient(

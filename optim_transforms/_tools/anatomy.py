@@ -1,51 +1,73 @@
-"""Reads any optimizer state, ours or Optax's, as a tree of blocks with buffers.
-
-By Optax's convention a state is a named tuple whose class name contains "State". Each of its fields
-holds other states, or one buffer for each parameter, or something shared, such as a counter.
-"""
+"""Reads any optimizer state as a tree of stages, each with its buffers and its shared values."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 
-from optim_transforms._core import dtypes, paths
-from optim_transforms._core.types import PyTree
+from optim_transforms._core import dtypes, paths, roles
+from optim_transforms._core.roles import Role
+from optim_transforms._core.states import (
+    BiasCorrectionState,
+    BlockState,
+    FirstMomentState,
+    SecondMomentState,
+)
+from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._engine import notes, protocol
+from optim_transforms._tools import foreign
 
-COUNTERS = ("count", "step", "gradient_step")
-# When the parameters are one scalar, only its name tells a buffer from a shared number.
-_BUFFERS = {
-    "mu",
-    "nu",
-    "nu_max",
-    "trace",
-    "sum_of_squares",
-    "velocity",
-    "direction",
-    "compensation",
-    "gradient_sum",
-    "acc_grads",
-}
-# `optax.inject_hyperparams` keeps the settings in the state.
-_SETTINGS = "hyperparams"
+Result = TypeVar("Result")
+# The field name of a state that is one array or tree.
+BARE = "state"
 
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """A state, or a container of states."""
+    """A state, or a container of states.
+
+    Attributes:
+        value: The state.
+        parent: The node that holds it.
+        key: Its field, index or label there.
+        roles: The role of each field.
+        children: The states inside.
+        buffers: For each buffer, the array of each leaf.
+        shared: The other fields that hold arrays.
+    """
 
     value: Any
     parent: "Node | None"
+    key: str
+    roles: dict[str, Role] = dataclasses.field(default_factory=dict)
     children: list["Node"] = dataclasses.field(default_factory=list)
     buffers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     shared: dict[str, Any] = dataclasses.field(default_factory=dict)
+    is_bare: bool = False
 
     @property
     def kind(self) -> str:
         """The name of the state's class."""
-        return type(self.value).__name__
+        return BARE if self.is_bare else type(self.value).__name__
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether the roles are declared, and not guessed."""
+        return bool(roles.of(self.value))
+
+    @property
+    def notes(self) -> notes.Notes:
+        """What the block said about this state, if it comes from `trace_init`."""
+        return notes.read(self.value) or notes.Notes()
+
+    @functools.cached_property
+    def labels(self) -> tuple[str, ...]:
+        """The labels of the partitions that this node lies in, outermost first."""
+        if self.parent is None:
+            return ()
+        return (*self.parent.labels, *[self.key] * isinstance(self.parent.value, Mapping))
 
     def walk(self) -> Iterator["Node"]:
         """This node and all below it, in the order in which they run."""
@@ -59,49 +81,96 @@ class Node:
         if self.parent is not None:
             yield from self.parent.lineage()
 
-    def counters(self) -> list[int]:
-        """The values of this node's own step counters."""
-        return [int(jax.tree.leaves(self.shared[n])[0]) for n in COUNTERS if n in self.shared]
+    def fields(self, *wanted: Role) -> list[str]:
+        """The shared fields that have one of these roles."""
+        return [field for field in self.shared if self.roles[field] in wanted]
 
-    def rebuild(self, new_fields: Callable[["Node"], dict[str, Any]]) -> Any:
-        """The state, with the fields that `new_fields` gives for each node."""
-        rebuilt = iter([child.rebuild(new_fields) for child in self.children])
-        parts, structure = _parts(self.value)
-        value = structure.unflatten(next(rebuilt) if _holds_state(p) else p for p in parts)
-        return value._replace(**new_fields(self)) if _is_state(value) else value
+    def integers(self, role: Role) -> list[int]:
+        """The values of this node's own counters, or of its tally."""
+        return [int(jax.tree.leaves(self.shared[field])[0]) for field in self.fields(role)]
+
+    def rebuild(
+        self, changes: Callable[["Node"], tuple[Mapping[str, Any], Mapping[str, Any]]]
+    ) -> Any:
+        """The state, with the buffers and the shared fields that `changes` gives for each node."""
+        buffers, shared = changes(self)
+        rebuilt = iter([child.rebuild(changes) for child in self.children])
+
+        def new(field: str, part: Any) -> Any:
+            if self.roles[field] is Role.INNER:
+                return next(rebuilt)
+            if self.roles[field] is Role.BUFFER_GROUP:
+                return {
+                    n: paths.replace_leaves(tree, buffers.get(n, {})) for n, tree in part.items()
+                }
+            if self.roles[field] is Role.BUFFERS:
+                return paths.replace_leaves(part, buffers.get(field, {}))
+            return shared.get(field, part)
+
+        if self.is_bare:
+            return new(BARE, self.value)
+        parts, structure = paths.children(self.value)
+        return structure.unflatten([new(field, part) for field, part in parts])
 
 
-def dissect(state: Any, params: PyTree, parent: Node | None = None) -> Node:
+def dissect(state: Any, params: PyTree) -> Node:
     """The tree of `state`, which belongs to parameters like `params`."""
-    node = Node(state, parent)
-    node.children = [dissect(p, params, node) for p in _parts(state)[0] if _holds_state(p)]
-    for field in state._fields if _is_state(state) else ():
-        value = getattr(state, field)
-        if _holds_state(value) or not (named := paths.named_leaves(value)):
-            continue
-        if field != _SETTINGS and _is_buffer(field, named, params):
-            node.buffers[field] = named
-        else:
-            node.shared[field] = value
-    return node
+    reader = foreign.Reader(params)
+
+    def visit(value: Any, parent: Node | None, key: str) -> Node:
+        declared = roles.of(value)
+        node = Node(value, parent, key, is_bare=not declared and reader.is_bare(value))
+        for field, part in [(BARE, value)] if node.is_bare else paths.children(value)[0]:
+            role = node.roles[field] = declared.get(field) or reader.role(value, field, part)
+            if role is Role.INNER:
+                node.children.append(visit(part, node, field))
+            elif role in (Role.BUFFERS, Role.BUFFER_GROUP):
+                trees = part if role is Role.BUFFER_GROUP else {field: part}
+                named = {name: paths.named_leaves(tree) for name, tree in trees.items()}
+                node.buffers |= {name: arrays for name, arrays in named.items() if arrays}
+            elif jax.tree.leaves(part):
+                node.shared[field] = part
+        return node
+
+    return visit(state, None, "")
 
 
-def _is_buffer(field: str, named: dict[str, Any], params: PyTree) -> bool:
-    if "" not in named:
-        return True
-    is_array = field in _BUFFERS or (dtypes.is_floating(named[""]) and jnp.ndim(named[""]) > 0)
-    return is_array and "" in paths.named_leaves(params)
+def named_arrays(params: PyTree) -> dict[str, Any]:
+    """The leaves that can be traced, by name: an Equinox module also holds functions and flags."""
+    return {n: p for n, p in paths.named_leaves(params).items() if dtypes.dtype_of(p) is not None}
 
 
-def _is_state(value: Any) -> bool:
-    return (
-        isinstance(value, tuple) and hasattr(value, "_fields") and "State" in type(value).__name__
-    )
+def trace_init(
+    tx: AnyTransformation, params: PyTree, read: Callable[[Node], Result], *, run: bool = False
+) -> Result:
+    """`read` of a traced new state, whose nodes carry their blocks' notes. No buffer is allocated.
+
+    With `run`, the result is a tree of arrays, and is computed. Without, it must hold no array.
+    """
+    params = protocol.read_refs(params)
+    arrays = named_arrays(params)
+
+    def traced(arrays: dict[str, Any]) -> Result:
+        with notes.collecting():
+            state = tx.init(paths.replace_leaves(params, arrays))
+        return read(dissect(state, params))
+
+    if run:
+        return jax.jit(traced, keep_unused=True)(arrays)
+    results: list[Result] = []
+    jax.eval_shape(lambda arrays: results.append(traced(arrays)), arrays)
+    return results[0]
 
 
-def _holds_state(value: Any) -> bool:
-    return any(map(_is_state, jax.tree.leaves(value, is_leaf=_is_state)))
-
-
-def _parts(value: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(value, is_leaf=lambda node: node is not value)
+def corrected_averages(root: Node) -> dict[Node, Node]:
+    """For each bias correction, the moving average that runs last before it."""
+    pairs, average = {}, None
+    for node in root.walk():
+        if (
+            isinstance(node.value, FirstMomentState | SecondMomentState | BlockState)
+            and node.buffers
+        ):
+            average = node
+        elif isinstance(node.value, BiasCorrectionState) and average is not None:
+            pairs[node], average = average, None
+    return pairs

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._core import checks, dtypes, init_context, leaves, paths
+from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._tools import anatomy
+from optim_transforms._tools import anatomy, hazards
 from optim_transforms._tools.explanation import Explanation, Row
 
 
@@ -16,7 +16,8 @@ def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
     """Lists each parameter's buffers and their size, and Muon's routing where it applies.
 
     It allocates nothing, so it works on the shapes of a model that does not fit in memory. It
-    warns of half-precision parameters that no rounding wrapper covers.
+    warns of half-precision parameters that no rounding wrapper covers, of a stage that follows
+    such a wrapper, and of an optimizer that is nested in `make_optimizer`.
 
     Args:
         tx: Any transformation.
@@ -30,12 +31,16 @@ def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
         Total: 4.0 MB of state for 500,000 parameters.
     """
     checks.transformation("tx", tx)
-    arrays = leaves.named_arrays(params)
-    with init_context.listening() as facts:
-        state = jax.eval_shape(lambda some: tx.init(paths.replace_leaves(params, some)), arrays)
+    return anatomy.trace_init(tx, params, lambda root: _explanation(root, params))
 
+
+def _explanation(root: anatomy.Node, params: PyTree) -> Explanation:
+    arrays = anatomy.named_arrays(params)
     buffers, shared = collections.defaultdict(list), []
-    for node in anatomy.dissect(state, params).walk():
+    routing: dict[str, Any] = {}
+    for node in root.walk():
+        # A block inside `route` sees only the matrices, so the outermost routing is the true one.
+        routing = {**(node.notes.routing or {}), **routing}
         shared += [(field, _bytes(value)) for field, value in node.shared.items()]
         for field, named in node.buffers.items():
             for name, buffer in named.items():
@@ -48,16 +53,15 @@ def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
             path=name,
             shape=jnp.shape(param),
             dtype=str(dtypes.dtype_of(param)),
-            buffers=tuple((field, str(buffer.dtype)) for field, buffer in buffers[name]),
+            buffers=tuple(
+                (field, str(jnp.asarray(buffer).dtype)) for field, buffer in buffers[name]
+            ),
             bytes=_bytes([buffer for _, buffer in buffers[name]]),
-            routing=(facts["routing"][name] or "fallback") if name in facts["routing"] else None,
+            routing=(routing[name] or "fallback") if name in routing else None,
         )
         for name, param in arrays.items()
     )
-    if other := _bytes(state) - sum(row.bytes for row in rows) - sum(size for _, size in shared):
-        shared.append(("other arrays", other))
-    exposed = [n for n, p in arrays.items() if dtypes.is_half(p) and n not in facts["rounding"]]
-    return Explanation(rows, tuple(shared), _bytes(state), _rounding_warning(exposed))
+    return Explanation(rows, tuple(shared), _bytes(root.value), tuple(hazards.find(root, arrays)))
 
 
 def _owner(name: str, params: dict[str, Any]) -> str | None:
@@ -65,15 +69,5 @@ def _owner(name: str, params: dict[str, Any]) -> str | None:
     return next((prefix for prefix in paths.prefixes(name) if prefix in params), None)
 
 
-def _rounding_warning(exposed: list[str]) -> tuple[str, ...]:
-    if not exposed:
-        return ()
-    others = f" and {len(exposed) - 1} more" if len(exposed) > 1 else ""
-    return (
-        f"Warning: half precision will round away small updates of {paths.label(exposed[0])}"
-        f"{others}. Wrap the optimizer in compensated or stochastically_rounded.",
-    )
-
-
 def _bytes(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return sum(x.size * x.dtype.itemsize for x in map(jnp.asarray, jax.tree.leaves(tree)))

@@ -6,8 +6,8 @@ import html
 import math
 from typing import NamedTuple
 
-from optim_transforms._core import matrix as layouts
 from optim_transforms._core.matrix import Matrix
+from optim_transforms._routing import axes
 
 
 class Row(NamedTuple):
@@ -88,7 +88,7 @@ class Explanation:
 def _route(row: Row) -> str:
     if not isinstance(row.routing, Matrix):
         return row.routing or ""
-    inputs, outputs = layouts.sides(row.routing, row.shape)
+    inputs, outputs = axes.sides(row.routing, row.shape)
     count = math.prod(row.shape) // max(inputs * outputs, 1)
     return f"{count} of {inputs} -> {outputs}" if count > 1 else f"{inputs} -> {outputs}"
 

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._core import dtypes, leaves, paths
+from optim_transforms._core import dtypes, paths
 from optim_transforms._core.states import LookAheadMomentumState, LookAheadVelocityState
 from optim_transforms._core.types import PyTree
+from optim_transforms._engine import leaves
 from optim_transforms._tools import anatomy
 
 

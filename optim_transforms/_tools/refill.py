@@ -1,138 +1,168 @@
 """Fills a new optimizer's state from saved buffers, and sets its counters and other scalars."""
 
-import collections
-import functools
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._core import init_context, leaves, paths, states
+from optim_transforms._core.roles import Role
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._tools import anatomy
+from optim_transforms._tools import anatomy, foreign, pairing
 from optim_transforms._tools.anatomy import Node
-from optim_transforms._tools.matching import Saved, match
+from optim_transforms._tools.clocks import Clocks
+from optim_transforms._tools.pairing import Saved, Sources
 
-# These follow from the step and the settings, and no setting is read back from a state. The
-# exception is the weight of a carried average, where the old state has it.
-_REBUILT = {*anatomy.COUNTERS, "weight", "reach", "hyperparams"}
+
+class History(NamedTuple):
+    """What is known of the run so far.
+
+    Attributes:
+        saved: The buffers to carry.
+        step: The step of blocks that nothing else dates.
+        is_stated: Whether the user gave `step`.
+        old: The old state, if it is one of JAX.
+        idle: The parameters of accumulators that hold nothing just now.
+        unknown: The old fields of unknown meaning, which must find their own stage again.
+    """
+
+    saved: list[Saved]
+    step: int
+    is_stated: bool = True
+    old: Node | None = None
+    idle: Collection[str] = ()
+    unknown: Collection[tuple[Node, str]] = ()
 
 
 def refill(
     tx: AnyTransformation,
     params: PyTree,
-    saved: Iterable[Saved],
-    step: int,
-    *,
-    required: Collection[str],
-    old: Node | None = None,
-    remedy: str = "",
+    history: History,
+    remedy: str,
+    also_required: Collection[str] = (),
 ) -> Any:
-    """A state for `tx` that continues from `saved`.
+    """A state for `tx` that continues `history`.
 
     Args:
         tx: The new transformation.
         params: Its parameters.
-        saved: The buffers to carry.
-        step: The step of blocks that nothing else dates.
-        required: Buffers that may start fresh only for parameters that are new.
-        old: The old state, if it is one of JAX.
-        remedy: Ends the error for a buffer that would be dropped.
+        history: What to carry.
+        remedy: Ends the error for something that would be dropped.
+        also_required: Buffers, besides the statistics, that may start fresh only for new leaves.
     """
     root = anatomy.dissect(tx.init(params), params)
-    sources = match(root, list(saved), required, remedy)
-    twins, weights = _twins(root, old), _carried_weights(root, old, sources)
+    declared = anatomy.trace_init(tx, params, lambda top: list(map(_statistics, top.walk())))
+    statistics = dict(zip(root.walk(), declared, strict=True))
+    required = {node: {*names, *also_required} for node, names in statistics.items()}
+    sources = pairing.assign_buffers(root, history.saved, required, remedy)
+    pairs = pairing.same_stages(root, history.old, sources)
+    trained = {*history.idle, *(source.name for source in history.saved)}
+    clocks = Clocks(
+        sources, pairs, statistics, history.old, trained, history.step, history.is_stated
+    )
+    steps = {node: clocks.steps_behind(node) for node in sources if node.shared}
+    dated = {node: taken for node, taken in steps.items() if taken is not None}
 
-    @functools.cache
-    def scalars_at(step: int) -> dict[Node, dict[str, Any]]:
-        # Under jit the buffers, which are not returned, are never allocated.
-        def scalars(arrays: dict[str, Any]) -> list[dict[str, Any]]:
-            with init_context.starting_at(step):
-                state = tx.init(paths.replace_leaves(params, arrays))
-            return [node.shared for node in anatomy.dissect(state, params).walk()]
+    shared = {
+        node: _carried(node, pairs.get(node), sources, history, n) for node, n in dated.items()
+    }
+    for node, weight in _carried_weights(root, history.old, sources).items():
+        shared[node]["weight"] = weight
+    _refuse_unplaced(history, {pairs[node] for node in dated if node in pairs}, remedy)
+    for node, values in _derive(tx, params, root, dated, shared).items():
+        shared[node] = values | shared[node]
 
-        values = jax.jit(scalars, keep_unused=True)(leaves.named_arrays(params))
-        return dict(zip(root.walk(), values, strict=True))
+    def changes(node: Node) -> tuple[dict[str, Any], dict[str, Any]]:
+        buffers: dict[str, Any] = {field: {} for field in node.buffers}
+        for field, name, array, *_ in sources[node]:
+            buffers[field][name] = _like(array, node.buffers[field][name])
+        return buffers, {f: _tree_like(node, f, value) for f, value in shared.get(node, {}).items()}
 
-    def new_fields(node: Node) -> dict[str, Any]:
-        fields = {}
-        for field in {source.field for source in sources[node]}:
-            arrays = {s.name: s.array for s in sources[node] if s.field == field}
-            carried = {name: _like(x, node.buffers[field][name]) for name, x in arrays.items()}
-            fields[field] = paths.replace_leaves(getattr(node.value, field), carried)
-        if not node.shared or (taken := _steps_behind(node, sources, twins, step)) is None:
-            return fields
-        shared = scalars_at(taken)[node] | {n: taken for n in anatomy.COUNTERS if n in node.shared}
-        origin = sources[node][0].node if sources[node] else twins.get(node)
-        if origin is not None and origin.kind == node.kind:
-            shared |= {name: value for name, value in origin.shared.items() if name not in _REBUILT}
-        if node in weights:
-            shared["weight"] = weights[node]
-        for name in shared.keys() & node.shared.keys():
-            targets, structure = jax.tree.flatten(node.shared[name])
-            values = map(_like, jax.tree.leaves(shared[name]), targets)
-            fields[name] = jax.tree.unflatten(structure, values)
-        return fields
-
-    return root.rebuild(new_fields)
+    return root.rebuild(changes)
 
 
-def _steps_behind(
-    node: Node, sources: dict[Node, list[Saved]], twins: dict[Node, Node], overall: int
-) -> int | None:
-    """The steps behind a node, or `None` if it starts fresh."""
-    if node in twins and not node.buffers and (counters := twins[node].counters()):
-        return counters[0]
-    # A stage of Optax may correct its empty buffer's bias by its count.
-    is_foreign = not hasattr(states, node.kind) and "mini_step" not in node.shared
-    if is_foreign and node.buffers and not sources[node]:
-        return None
-    known = {source.name for taken in sources.values() for source in taken}
-    for scope in node.lineage():
-        if steps := [source.step for inner in scope.walk() for source in sources[inner]]:
-            return max(steps)
-        trained = {n for inner in scope.walk() for named in inner.buffers.values() for n in named}
-        if known and trained and known.isdisjoint(trained):
-            return None
-    return overall
+def _statistics(node: Node) -> Collection[str]:
+    return node.notes.statistics if node.is_ours else foreign.STATISTICS
 
 
-def _twins(new: Node, old: Node | None) -> dict[Node, Node]:
-    """Pairs the blocks whose class occurs once in each state."""
+def _carried(
+    node: Node, old: Node | None, sources: Sources, history: History, steps: int
+) -> dict[str, Any]:
+    """The counters of a node, and the values that it takes from the same stage of the old state."""
+    values: dict[str, Any] = dict.fromkeys(node.fields(Role.COUNTER), steps)
+    if old is None:
+        return values
+    # A tally without the gradients that it counts would make the next mean too small.
+    fields = old.fields(Role.REPORT, *[Role.TALLY] * bool(sources[node]))
+    fields += [field for field in old.fields(Role.UNKNOWN) if (old, field) in history.unknown]
+    fields += old.fields(Role.COUNTER) if len(values) > 1 else []
+    return values | {field: old.shared[field] for field in fields if field in node.shared}
 
-    def unique(root: Node) -> dict[str, Node]:
-        counts = collections.Counter(node.kind for node in root.walk())
-        return {node.kind: node for node in root.walk() if counts[node.kind] == 1}
 
-    olds = {} if old is None else unique(old)
-    return {node: olds[kind] for kind, node in unique(new).items() if kind in olds}
-
-
-def _carried_weights(
-    new: Node, old: Node | None, sources: dict[Node, list[Saved]]
-) -> dict[Node, Any]:
+def _carried_weights(new: Node, old: Node | None, sources: Sources) -> dict[Node, Any]:
     """The old weight for each bias correction of a carried average. It knows the old decays."""
-    known = {} if old is None else {average: node for node, average in _corrections(old)}
+    olds = {} if old is None else anatomy.corrected_averages(old)
+    weights = {average: node.shared["weight"] for node, average in olds.items()}
     return {
-        node: known[origin].shared["weight"]
-        for node, average in _corrections(new)
-        if sources[average] and (origin := sources[average][0].node) in known
+        node: weights[origin]
+        for node, average in anatomy.corrected_averages(new).items()
+        if sources[average] and (origin := sources[average][0].node) in weights
     }
 
 
-def _corrections(root: Node) -> Iterator[tuple[Node, Node]]:
-    """Each bias correction, with the moving average that runs last before it."""
-    average = None
-    for node in root.walk():
-        if isinstance(node.value, states.FirstMomentState | states.SecondMomentState):
-            average = node
-        elif isinstance(node.value, states.BiasCorrectionState) and average is not None:
-            yield node, average
-            average = None
+def _refuse_unplaced(history: History, continued: Collection[Node], remedy: str) -> None:
+    for node, field in history.unknown:
+        if node not in continued:
+            raise ValueError(
+                f"The old state's {field!r}, in {node.kind}, would be dropped: it belongs to no "
+                f"parameter, and the new optimizer has no such stage in that place. {remedy}"
+            )
+
+
+def _derive(
+    tx: AnyTransformation,
+    params: PyTree,
+    root: Node,
+    dated: dict[Node, int],
+    known: dict[Node, dict[str, Any]],
+) -> dict[Node, dict[str, Any]]:
+    """The scalars that our blocks derive from their settings, where the old state lacks them."""
+    wanted = [
+        node
+        for node in dated
+        if node.is_ours and set(node.fields(Role.DERIVED, Role.REPORT)) - known[node].keys()
+    ]
+
+    def evaluate(traced: Node) -> list[dict[str, Any]]:
+        notes = {node: other.notes for node, other in zip(root.walk(), traced.walk(), strict=True)}
+        values = []
+        for node in wanted:
+            after = notes[node].scalars_after
+            if after is None and (fields := node.fields(Role.DERIVED)):
+                raise ValueError(
+                    f"{fields[0]!r} of {node.kind} follows from its block's settings, but tx.init "
+                    "does not call that block's init. Pass the transformation itself."
+                )
+            values.append({} if after is None else after(dated[node]))
+        return values
+
+    values = anatomy.trace_init(tx, params, evaluate, run=True) if wanted else []
+    return dict(zip(wanted, values, strict=True))
+
+
+def _tree_like(node: Node, field: str, value: Any) -> Any:
+    arrays, (targets, structure) = jax.tree.leaves(value), jax.tree.flatten(node.shared[field])
+    if (old := list(map(jnp.shape, arrays))) != (new := list(map(jnp.shape, targets))):
+        if node.roles[field] is Role.REPORT:
+            return node.shared[field]
+        raise ValueError(
+            f"The old state's {field!r}, in {node.kind}, has shapes {old}, but the new one needs "
+            f"{new}. To start it afresh, put its name in discard=."
+        )
+    return jax.tree.unflatten(structure, map(_like, arrays, targets))
 
 
 def _like(value: Any, target: Any) -> jax.Array:
     """`value`, typed and placed as `target`; a copy, so that either state may be donated."""
-    array = jnp.array(value, target.dtype)
+    array = jnp.array(value, jnp.asarray(target).dtype)
     return jax.device_put(array, target.sharding) if getattr(target, "committed", False) else array

@@ -1,17 +1,16 @@
 """Carries a running optimizer's state into another optimizer."""
 
-import fnmatch
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-
-from optim_transforms._core import checks
+from optim_transforms._core import checks, patterns
+from optim_transforms._core.roles import Role
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._tools import anatomy
+from optim_transforms._tools import anatomy, foreign
 from optim_transforms._tools.anatomy import Node
-from optim_transforms._tools.matching import STATISTICS, Saved
-from optim_transforms._tools.refill import refill
+from optim_transforms._tools.clocks import counts
+from optim_transforms._tools.pairing import Saved
+from optim_transforms._tools.refill import History, refill
 
 
 def transfer_state(
@@ -26,7 +25,8 @@ def transfer_state(
 
     Buffers move by their name and their parameter's path. Every step counter is set, so schedules
     go on. Our bias corrections are carried. A state of Optax holds none, so they are rebuilt from
-    the decays of `tx`, which should be the old ones.
+    the decays of `tx`, which should be the old ones. A block of `leafwise` or `matrixwise` takes
+    buffers only from one with the same buffer names.
 
     A block none of whose parameters is in the old state starts fresh, as a new head does in an
     `optax.partition` of its own. So does an added stage, unless its buffer is a moment or a sum of
@@ -36,12 +36,14 @@ def transfer_state(
         old_state: The state to continue from.
         tx: The new transformation.
         params: The parameters that `tx` will train.
-        step: The number of steps taken, where the old state holds no count.
-        discard: Glob patterns for parameter paths or buffer names to leave behind on purpose.
+        step: The number of steps taken, where the old state holds no count, or holds several and
+            none is that of a new partition.
+        discard: Glob patterns for what to leave behind on purpose. Each stands for the parameters
+            whose paths it matches or, if there are none, for the buffers and fields of that name.
 
     Raises:
-        ValueError: A buffer is missing, has the wrong shape or would be dropped; or one momentum
-            includes the learning rate and the other does not.
+        ValueError: A buffer is missing or has the wrong shape; an array would be dropped; or a
+            buffer means something else in the new optimizer.
 
     Examples:
         >>> params, old = jnp.ones(3), optax.adam(1e-3)
@@ -52,47 +54,58 @@ def transfer_state(
     """
     checks.transformation("tx", tx)
     old = anatomy.dissect(old_state, params)
-    if not any(hasattr(node.value, "_fields") for node in old.walk()):
+    if not any(foreign.is_named_tuple(node.value) for node in old.walk()):
         raise ValueError(
             f"old_state holds no optimizer state, got a {type(old_state).__name__}. Restore a "
             "checkpoint with the old optimizer's init(params) as the loader's target."
         )
-    step = _overall_step(old, step)
-    saved = list(_saved(old, step))
+    history = _history(old, _overall_step(old, step), is_stated=step is not None)
     for pattern in [discard] if isinstance(discard, str) else discard:
-        kept = [s for s in saved if not any(fnmatch.fnmatchcase(x, pattern) for x in s[:2])]
-        if len(kept) == len(saved):
-            raise ValueError(f"The pattern {pattern!r} in discard= matches nothing that is left.")
-        saved = kept
+        history = _without(pattern, history)
     remedy = "To leave it behind on purpose, put its name or its path in discard=."
-    return refill(tx, params, saved, step, required=STATISTICS, old=old, remedy=remedy)
+    return refill(tx, params, history, remedy)
 
 
 def _overall_step(old: Node, step: int | None) -> int:
-    counts = [count for node in old.walk() for count in node.counters()]
+    taken = counts(old.walk())
     if step is None:
-        if not counts:
+        if not taken:
             raise ValueError("The old state holds no step count. Pass the steps taken as step=.")
-        return max(counts)
+        return max(taken)
     checks.integer("step", step, least=0, traceable=True)
-    if counts and step not in counts:
-        raise ValueError(f"step is {step}, but the old state has taken {max(counts)}. Omit step=.")
+    if taken and step not in taken:
+        raise ValueError(f"step is {step}, but the old state has taken {max(taken)}. Omit step=.")
     return int(step)
 
 
-def _saved(old: Node, overall: int) -> Iterator[Saved]:
+def _history(old: Node, overall: int, *, is_stated: bool) -> History:
+    saved: list[Saved] = []
+    idle: set[str] = set()
     for node in old.walk():
-        # Between real steps an accumulator holds gradients. Right after one it holds nothing.
-        if "mini_step" in node.shared and jax.tree.leaves(node.shared["mini_step"])[0] == 0:
-            continue
         for field, named in node.buffers.items():
-            step = _step_of(node, overall)
-            yield from (Saved(field, name, array, step, node) for name, array in named.items())
+            # Between real steps an accumulator holds gradients. Right after one it holds nothing.
+            if node.integers(Role.TALLY) == [0]:
+                idle |= named.keys()
+                continue
+            # A stage with no count of its own has that of the nearest stages.
+            nearest = (counts([scope]) or counts(scope.walk()) for scope in node.lineage())
+            step = max(next(filter(None, nearest), [overall]))
+            saved += [Saved(field, name, array, step, node) for name, array in named.items()]
+    unknown = [(node, field) for node in old.walk() for field in node.fields(Role.UNKNOWN)]
+    return History(saved, overall, is_stated, old, idle, unknown)
 
 
-def _step_of(node: Node, overall: int) -> int:
-    """The block's own count, or else that of the nearest blocks that have one."""
-    for scope in node.lineage():
-        if counts := scope.counters() or [c for inner in scope.walk() for c in inner.counters()]:
-            return max(counts)
-    return overall
+def _without(pattern: str, history: History) -> History:
+    saved, unknown = history.saved, history.unknown
+    if names := set(patterns.select(pattern, {*history.idle, *(s.name for s in saved)})):
+        kept = [source for source in saved if source.name not in names]
+        # A stage that loses all its buffers starts fresh as a whole.
+        emptied = {source.node for source in saved} - {source.node for source in kept}
+        unknown = [(node, field) for node, field in unknown if node not in emptied]
+        return history._replace(saved=kept, idle=set(history.idle) - names, unknown=unknown)
+    if fields := patterns.select(pattern, {*(s.field for s in saved), *(f for _, f in unknown)}):
+        return history._replace(
+            saved=[source for source in saved if source.field not in fields],
+            unknown=[(node, field) for node, field in unknown if field not in fields],
+        )
+    raise ValueError(f"The pattern {pattern!r} in discard= matches nothing that is left.")

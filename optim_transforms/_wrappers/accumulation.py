@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import checks, dtypes, init_context, leaves, paths, protocol, sharding
+from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.settings import POSITIVE, setting
 from optim_transforms._core.states import AccumulateState
 from optim_transforms._core.types import AnyTransformation, PyTree, Schedule, Transformation
+from optim_transforms._engine import leaves, protocol, sharding
 
 
 def accumulate(tx: AnyTransformation, every: int | Schedule) -> Transformation:
@@ -38,21 +39,17 @@ def accumulate(tx: AnyTransformation, every: int | Schedule) -> Transformation:
     inner, length = optax.with_extra_args_support(tx), setting("every", every, POSITIVE)
 
     def init(params: PyTree) -> AccumulateState:
-        zero, sums = jnp.zeros((), jnp.int32), leaves.zero_buffers(params)
-        return AccumulateState(init_context.first_step(), zero, sums, inner.init(params))
+        counters = protocol.new_counter(), protocol.new_counter()
+        return AccumulateState(*counters, leaves.zero_buffers(params), inner.init(params))
 
     def update(
         updates: PyTree, state: AccumulateState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, AccumulateState]:
         checks.state(state, AccumulateState)
-        aligned, _ = leaves.align(updates, params, state.gradient_sum)
-        sums = {
-            leaf.name: sharding.like(
-                leaf.buffer + leaf.update.astype(leaf.buffer.dtype), leaf.buffer
-            )
-            for leaf in aligned
-            if leaf.update is not None
-        }
+        aligned = leaves.align(
+            updates, params, {"gradient_sum": state.gradient_sum}, "gradient_sum"
+        )
+        sums = {leaf.name: _add(leaf) for leaf in aligned.leaves if leaf.update is not None}
         count = state.mini_step + 1
         # What `tx` would make of these gradients fixes the dtypes, though it gets a wider mean.
         shapes = jax.eval_shape(
@@ -88,6 +85,12 @@ def accumulate(tx: AnyTransformation, every: int | Schedule) -> Transformation:
         return protocol.cond(due, real_step, wait)
 
     return protocol.transformation(init, update, [length])
+
+
+def _add(leaf: leaves.Leaf) -> jax.Array:
+    leaves.check_buffer(leaf, "gradient_sum", leaf.update.shape)
+    total = leaf.buffers["gradient_sum"]
+    return sharding.like(total + leaf.update.astype(total.dtype), total)
 
 
 def _cast_like(tree: PyTree, like: PyTree) -> PyTree:

@@ -4,15 +4,17 @@ Both run the inner transformation in float32, and return the float32 update that
 value that the parameter can hold. So `optax.apply_updates` has nothing left to round.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import checks, dtypes, init_context, leaves, paths, protocol, sharding
+from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.states import CompensatedState, StochasticRoundingState
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
+from optim_transforms._engine import leaves, notes, protocol, sharding
 from optim_transforms._numerics import rounding
 
 
@@ -40,7 +42,7 @@ def compensated(tx: AnyTransformation) -> Transformation:
         zeros = jax.tree.map(
             lambda p: sharding.full_like(p, 0, jnp.float32) if dtypes.is_half(p) else None, params
         )
-        return CompensatedState(zeros, _init(tx, params, "compensated"))
+        return _noted(CompensatedState(zeros, tx.init(dtypes.widen_half(params))), params)
 
     def update(
         updates: PyTree, state: CompensatedState, params: PyTree, extra: dict[str, Any]
@@ -53,6 +55,9 @@ def compensated(tx: AnyTransformation) -> Transformation:
                 "saw it. Call init with the parameters that update gets, and put compensated "
                 "around the whole optimizer."
             )
+        for name, start in starts.items():
+            leaf = leaves.Leaf(name, None, None, start, {"compensation": kept[name]})
+            leaves.check_buffer(leaf, "compensation", start.shape)
         exact = {name: start.astype(jnp.float32) + kept[name] for name, start in starts.items()}
         outputs, steps, inner_state = _update(tx, updates, state.inner_state, params, exact, extra)
         for name, step in steps.items():
@@ -86,8 +91,8 @@ def stochastically_rounded(tx: AnyTransformation, *, seed: int = 0) -> Transform
     checks.integer("seed", seed, least=0, traceable=True)
 
     def init(params: PyTree) -> StochasticRoundingState:
-        inner_state = _init(tx, params, "stochastically_rounded")
-        return StochasticRoundingState(init_context.first_step(), inner_state)
+        inner_state = tx.init(dtypes.widen_half(params))
+        return _noted(StochasticRoundingState(protocol.new_counter(), inner_state), params)
 
     def update(
         updates: PyTree, state: StochasticRoundingState, params: PyTree, extra: dict[str, Any]
@@ -111,9 +116,10 @@ def _half_params(params: PyTree) -> dict[str, jax.Array]:
     return {n: jnp.asarray(p) for n, p in paths.named_leaves(params).items() if dtypes.is_half(p)}
 
 
-def _init(tx: AnyTransformation, params: PyTree, wrapper: str) -> Any:
-    init_context.announce("rounding", dict.fromkeys(_half_params(params), wrapper))
-    return tx.init(dtypes.widen_half(params))
+def _noted(state: Any, params: PyTree) -> Any:
+    return notes.attach(
+        state, rounded=[n for n, p in paths.named_leaves(params).items() if dtypes.is_half(p)]
+    )
 
 
 def _update(
@@ -125,12 +131,41 @@ def _update(
     extra: dict[str, Any],
 ) -> tuple[PyTree, dict[str, jax.Array], Any]:
     """Runs `tx` with `wide` for the half-precision leaves. Also returns their steps, by name."""
-    aligned, _ = leaves.align(updates, params)
+    aligned = leaves.align(updates, params).leaves
     gradients = {x.name: x.update for x in aligned if x.name in wide and x.update is not None}
-    outputs, state = optax.with_extra_args_support(tx).update(
-        paths.replace_leaves(updates, gradients), state, paths.replace_leaves(params, wide), **extra
+
+    def run(replaced: dict[str, Any]) -> Any:
+        inputs = paths.replace_leaves(updates, gradients | replaced)
+        widened = paths.replace_leaves(params, wide)
+        return optax.with_extra_args_support(tx).update(inputs, state, widened, **extra)
+
+    _refuse_tiny(
+        run,
+        {x.name: x.gradient for x in aligned if x.update is not None and dtypes.is_tiny(x.param)},
     )
+    outputs, new_state = run({})
     steps = {
         n: u.astype(jnp.float32) for n, u in paths.named_leaves(outputs).items() if n in gradients
     }
-    return outputs, steps, state
+    return outputs, steps, new_state
+
+
+def _refuse_tiny(run: Callable[[dict[str, Any]], Any], gradients: dict[str, Any]) -> None:
+    """Refuses to train float8 parameters. One whose update ignores its gradient is frozen."""
+
+    def their_updates(gradients: dict[str, Any]) -> list[Any]:
+        return list(map(paths.named_leaves(run(gradients)[0]).get, gradients))
+
+    if not gradients:
+        return
+    try:
+        # With out_axes=None, vmap refuses a result that depends on its input.
+        jax.eval_shape(
+            jax.vmap(their_updates, out_axes=None), jax.tree.map(lambda g: g[None], gradients)
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"{paths.label(min(gradients))} has fewer than 16 bits, and a rounding wrapper serves "
+            "bfloat16 and float16 only: optax.apply_updates cannot add a float32 update to it. "
+            "Keep it in bfloat16 and cast it inside the model, or freeze it."
+        ) from error

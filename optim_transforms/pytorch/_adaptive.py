@@ -13,13 +13,13 @@ from optim_transforms._blocks.moments import (
     second_moment,
     sum_of_squares,
 )
-from optim_transforms._blocks.momentum import pytorch_momentum
-from optim_transforms._blocks.scaling import scale_by
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
-from optim_transforms._core.optimizer import make_optimizer
 from optim_transforms._core.settings import DECAY, Setting, cast, setting
 from optim_transforms._core.types import Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._engine.optimizer import make_optimizer
+from optim_transforms.pytorch._blocks import momentum as momentum_block
+from optim_transforms.pytorch._blocks import power_correction, scale_by
 from optim_transforms.pytorch._conventions import (
     componentwise,
     gradient,
@@ -82,7 +82,7 @@ def rmsprop(
     """
     decay = setting("momentum", momentum, DECAY)
     scale = scale_by_rms(setting("alpha", alpha, DECAY), eps, eps_in_sqrt=False, centered=centered)
-    blocks = [] if decay.is_zero else [pytorch_momentum(decay, setting("dampening", 0))]
+    blocks = [] if decay.is_zero else [momentum_block(decay, setting("dampening", 0))]
     first = gradient(maximize, weight_decay)
     tx = make_optimizer(setting("lr", lr), first, componentwise(optax.chain(scale, *blocks)))
     return labelled("RMSprop", tx)
@@ -109,8 +109,8 @@ def adam(
     b1, b2 = split_betas(betas)
     maximum = [running_max()] if amsgrad else []
     scale = divide_by_root(
-        optax.chain(first_moment(b1), bias.power_correction(b1)),
-        optax.chain(second_moment(b2), *maximum, bias.power_correction(b2)),
+        optax.chain(first_moment(b1), power_correction(b1)),
+        optax.chain(second_moment(b2), *maximum, power_correction(b2)),
         eps=eps,
     )
     return labelled("Adam", _decayed(lr, scale, weight_decay, decoupled_weight_decay, maximize))
@@ -166,7 +166,7 @@ def nadam(
 
     scale = divide_by_root(
         bias.look_ahead_correction(first_moment(b1), ramp(1), ramp(2)),
-        optax.chain(second_moment(b2), bias.power_correction(b2)),
+        optax.chain(second_moment(b2), power_correction(b2)),
         eps=eps,
     )
     return labelled("NAdam", _decayed(lr, scale, weight_decay, decoupled_weight_decay, maximize))

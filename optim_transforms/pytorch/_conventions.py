@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms._blocks.weight_decay import add_decayed_weights
-from optim_transforms._core import checks, complex_pairs, init_context, paths, protocol
+from optim_transforms._core import checks, paths
 from optim_transforms._core.settings import DECAY, Setting, setting
 from optim_transforms._core.types import PyTree, ScalarOrSchedule, Transformation
+from optim_transforms._engine import complex_pairs, notes, protocol
 
 
 def gradient(maximize: bool, weight_decay: ScalarOrSchedule) -> Transformation:
@@ -43,8 +44,9 @@ def labelled(kind: str, tx: Transformation) -> Transformation:
     """`tx`, which tells `import_state` what kind it is: Adam and NAdam keep the same buffers."""
 
     def init(params: PyTree) -> Any:
-        init_context.announce("pytorch", dict.fromkeys(paths.named_leaves(params), kind))
-        return tx.init(params)
+        return notes.attach(
+            tx.init(params), imitates=dict.fromkeys(paths.named_leaves(params), kind)
+        )
 
     return tx._replace(init=init)
 

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from optim_transforms._core import checks, complex_pairs, init_context, paths
+from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._tools.matching import STATISTICS, Saved
-from optim_transforms._tools.refill import refill
+from optim_transforms._engine import complex_pairs
+from optim_transforms._tools import anatomy
+from optim_transforms._tools.pairing import Saved
+from optim_transforms._tools.refill import History, refill
 from optim_transforms.pytorch import _convert
 
 _ADAM = {"exp_avg": "mu", "exp_avg_sq": "nu"}
@@ -73,13 +74,12 @@ def import_state(
     if not entries and kind not in ("SGD", "Muon") and not step:
         return tx.init(params)
     steps = _steps(kind, entries, names, step)
-    with init_context.listening() as facts:
-        jax.eval_shape(lambda: tx.init(params))
+    kinds = anatomy.trace_init(tx, params, _kinds_by_leaf)
 
     saved = []
     shapes = {n: tuple(e[min(e.keys() - _SCALARS)].shape) for n, e in entries.items()}
     origins = _convert.origins(convert, shapes, names) if shapes else {}
-    _check_origins(origins, shapes, steps, kind, facts["pytorch"])
+    _check_origins(origins, shapes, steps, kind, kinds)
     for key, field in _KINDS[kind][1].items():
         arrays = {name: _to_numpy(entry[key]) for name, entry in entries.items() if key in entry}
         converted = _convert.run(convert, arrays, names) if arrays else {}
@@ -88,14 +88,14 @@ def import_state(
                 paired = kind not in ("SGD", "Muon")
                 array = complex_pairs.split(converted[path]) if paired else converted[path]
                 saved.append(Saved(field, path, array, steps[sources[0]]))
-    return refill(
-        tx,
-        params,
-        saved,
-        max(steps.values()),
-        required=(*STATISTICS, "trace"),
-        remedy="Give tx the PyTorch optimizer's options, and check convert's paths against params.",
-    )
+    remedy = "Give tx the PyTorch optimizer's options, and check convert's paths against params."
+    return refill(tx, params, History(saved, max(steps.values())), remedy, also_required=["trace"])
+
+
+def _kinds_by_leaf(root: anatomy.Node) -> dict[str, str]:
+    return {
+        path: kind for node in root.walk() for path, kind in (node.notes.imitates or {}).items()
+    }
 
 
 def _entries(state_dict: Mapping[str, Any], names: list[str]) -> dict[str, dict[str, Any]]:

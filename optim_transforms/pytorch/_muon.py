@@ -5,15 +5,14 @@ import optax
 from optim_transforms._blocks import matrix_scaling
 from optim_transforms._blocks.moments import first_moment
 from optim_transforms._blocks.orthogonal import orthogonalize_routed
-from optim_transforms._blocks.routed import all_matrices
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
-from optim_transforms._core.matrix import Matrices
-from optim_transforms._core.optimizer import make_optimizer
-from optim_transforms._core.routing.find import Routing
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import ScalarOrSchedule, Transformation
+from optim_transforms._engine.optimizer import make_optimizer
 from optim_transforms._numerics.coefficients import as_table
+from optim_transforms._routing.find import Routing
+from optim_transforms.pytorch._blocks import all_matrices
 from optim_transforms.pytorch._conventions import labelled
 
 _SCALINGS = {None: "width", "original": "width", "match_rms_adamw": "match_adamw"}
@@ -46,16 +45,17 @@ def muon(
     checks.choice("adjust_lr_fn", adjust_lr_fn, _SCALINGS)
     checks.integer("ns_steps", ns_steps, least=1)
     table = as_table("ns_coefficients", [ns_coefficients]) * ns_steps
-    least_norm = setting("eps", eps)
+    least_norm, factor = setting("eps", eps), matrix_scaling.SCALINGS[_SCALINGS[adjust_lr_fn]]
+    average = first_moment(setting("momentum", momentum, DECAY), nesterov=nesterov)
 
-    def for_matrices(found: Matrices) -> Transformation:
+    def for_matrices(found: Routing) -> Transformation:
         return optax.chain(
-            first_moment(setting("momentum", momentum, DECAY), nesterov=nesterov),
-            orthogonalize_routed(lambda _: found, table, least_norm),
-            matrix_scaling.scale_by_shape(found, _SCALINGS[adjust_lr_fn]),
+            average,
+            orthogonalize_routed(lambda _: found, table, least_norm=least_norm),
+            matrix_scaling.scale_by_shape(found, factor),
         )
 
     tx = make_optimizer(
-        setting("lr", lr), all_matrices(matrices, for_matrices), add_decayed_weights(weight_decay)
+        setting("lr", lr), all_matrices(for_matrices, matrices), add_decayed_weights(weight_decay)
     )
     return labelled("Muon", tx)

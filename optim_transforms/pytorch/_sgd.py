@@ -1,10 +1,11 @@
 """`torch.optim.SGD`, as a chain of our blocks."""
 
-from optim_transforms._blocks.momentum import look_ahead, pytorch_momentum
+from optim_transforms._blocks.momentum import look_ahead
 from optim_transforms._core import checks
-from optim_transforms._core.optimizer import finish, make_optimizer
 from optim_transforms._core.settings import DECAY, FRACTION, setting
 from optim_transforms._core.types import ScalarOrSchedule, Transformation
+from optim_transforms._engine.optimizer import make_optimizer, optimizer_with_rate_inside
+from optim_transforms.pytorch import _blocks
 from optim_transforms.pytorch._conventions import gradient, labelled
 
 
@@ -29,9 +30,9 @@ def sgd(
     checks.nesterov(nesterov, has_momentum=not decay.is_zero)
     first = gradient(maximize, weight_decay)
     if not nesterov:
-        blocks = [] if decay.is_zero else [pytorch_momentum(decay, damp)]
+        blocks = [] if decay.is_zero else [_blocks.momentum(decay, damp)]
         return labelled("SGD", make_optimizer(rate, first, *blocks))
     if not damp.may_be_zero:
         raise ValueError(f"nesterov=True needs dampening=0, as in PyTorch, got {dampening!r}")
-    step = look_ahead(rate, decay, "pytorch", pause_at_zero=True)
-    return labelled("SGD", finish(rate, first, step))
+    step = look_ahead(rate, decay, "pytorch", weights=_blocks.paused_at_zero)
+    return labelled("SGD", optimizer_with_rate_inside(rate, first, step))

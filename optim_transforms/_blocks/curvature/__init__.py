@@ -1,0 +1,1 @@
+"""Solves a system in the curvature of a whole model."""

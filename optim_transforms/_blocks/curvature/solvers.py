@@ -1,0 +1,165 @@
+"""Solvers for (C + δI) v = g, where the curvature C is symmetric and known by its products."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import optax
+
+from optim_transforms._blocks.curvature import vectors
+from optim_transforms._blocks.curvature.vectors import Vector
+from optim_transforms._core.types import Scalar
+from optim_transforms._numerics import elementwise
+
+Product: TypeAlias = Callable[[Vector], Vector]
+# Takes the product with the damped matrix and g. Returns v and the number of iterations.
+Solver: TypeAlias = Callable[[Product, Vector], tuple[Vector, jax.Array]]
+
+# Each product holds a copy of the model's activations, so a matrix is formed in bands of rows.
+_ROWS_AT_ONCE = 64
+
+
+class Solution(NamedTuple):
+    """A direction of descent, and how well it solves its system."""
+
+    direction: Vector
+    relative_residual: jax.Array
+    iterations: jax.Array
+
+
+def solve(solver: Solver, curvature: Product, damping: Scalar, target: Vector) -> Solution:
+    """Runs `solver`. If that gives no finite direction of descent, the direction is `target`.
+
+    Derivatives are those of the exact solution, so they do not go through the solver.
+    """
+
+    def damped(v: Vector) -> Vector:
+        return optax.tree.add_scale(curvature(v), damping, v)
+
+    def on_unit_scale(product: Product, g: Vector) -> tuple[Vector, jax.Array]:
+        unit, peak = vectors.unit_peak(g)
+        v, iterations = solver(product, unit)
+        return optax.tree.scale(peak, v), iterations
+
+    v, iterations = jax.lax.custom_linear_solve(
+        damped, target, on_unit_scale, symmetric=True, has_aux=True
+    )
+    unit, peak = vectors.unit_peak(target)
+    unit_v, length = [a / peak for a in v], vectors.dot(unit, unit)
+    error = optax.tree.add_scale(damped(unit_v), -1, unit)
+    residual = elementwise.root(elementwise.divide(vectors.dot(error, error), length))
+    descends = (vectors.dot(unit, unit_v) > 0) | (length == 0)
+    usable = vectors.is_finite(v) & jnp.isfinite(residual) & descends
+    return Solution(optax.tree.where(usable, v, target), jnp.where(usable, residual, 1), iterations)
+
+
+def dense(product: Product, g: Vector) -> tuple[Vector, jax.Array]:
+    """Forms the matrix. Cholesky solves it, or else its eigenvalues, by their absolute values."""
+    flat = vectors.ravel(g)
+    matrix = _rows(lambda unit: vectors.ravel(product(vectors.unravel(unit, g))), flat)
+    noise = 4 * len(flat) ** 0.5 * float(jnp.finfo(flat.dtype).eps)
+    factor = jnp.linalg.cholesky(matrix)
+
+    def by_eigenvalues() -> jax.Array:
+        values, basis = jnp.linalg.eigh(matrix)
+        sizes = jnp.abs(values)
+        # Directions with no curvature above rounding are left out: the solution of least norm.
+        sizes = jnp.where(sizes > noise * jnp.max(sizes, initial=0), sizes, 0)
+        return _matmul(basis, elementwise.divide(_matmul(flat, basis), sizes))
+
+    # Each pivot is compared with its own diagonal entry, so badly scaled parameters still pass.
+    is_definite = jnp.all(jnp.diag(factor) ** 2 > noise * jnp.diag(matrix))
+    v = jax.lax.cond(
+        is_definite, lambda: jax.scipy.linalg.cho_solve((factor, True), flat), by_eigenvalues
+    )
+    return vectors.unravel(v, g), jnp.ones((), jnp.int32)
+
+
+class _Iterate(NamedTuple):
+    taken: jax.Array
+    running: jax.Array
+    v: Vector
+    residual: Vector
+    search: Vector
+    alignment: jax.Array
+    steepest: jax.Array
+
+
+def conjugate_gradient(
+    product: Product, g: Vector, max_iterations: Any, precondition: Product = lambda r: r
+) -> tuple[Vector, jax.Array]:
+    """Iterates until the residual is at rounding level, or the curvature is not positive."""
+    length = vectors.dot(g, g)
+    eps = float(jnp.finfo(length.dtype).eps)
+
+    def advance(old: _Iterate) -> _Iterate:
+        pushed = product(old.search)
+        bend = vectors.dot(old.search, pushed)
+        curvature = bend / vectors.dot(old.search, old.search)
+        positive = curvature > eps * old.steepest
+        # Negative curvature along the first direction still says how far to go down it.
+        step = elementwise.divide(old.alignment, jnp.abs(bend))
+        step = jnp.where(positive | (old.taken == 0), step, 0)
+        residual = optax.tree.add_scale(old.residual, -step, pushed)
+        guess = precondition(residual)
+        alignment = vectors.dot(residual, guess)
+        return _Iterate(
+            taken=old.taken + 1,
+            running=positive & (vectors.dot(residual, residual) > (8 * eps) ** 2 * length),
+            v=optax.tree.add_scale(old.v, step, old.search),
+            residual=residual,
+            search=optax.tree.add_scale(guess, alignment / old.alignment, old.search),
+            alignment=alignment,
+            steepest=jnp.maximum(old.steepest, curvature),
+        )
+
+    guess, count = precondition(g), jnp.zeros_like(length, jnp.int32)
+    first = _Iterate(
+        count, length > 0, optax.tree.scale(0, g), g, guess, vectors.dot(g, guess), 0 * length
+    )
+    last = jax.lax.while_loop(lambda it: it.running & (it.taken < max_iterations), advance, first)
+    return last.v, last.taken
+
+
+def sample_space(
+    product: Product,
+    g: Vector,
+    max_iterations: Any,
+    combine_rows: Callable[[jax.Array], Vector],
+    rows: int,
+    damping: Scalar,
+) -> tuple[Vector, jax.Array]:
+    """For C = XᵀX, with `combine_rows(z)` = Xᵀz: v = (g - Xᵀ(XXᵀ + δI)⁻¹Xg)/δ.
+
+    That formula loses digits when δ is small. As the preconditioner of conjugate gradients it
+    gets them back, usually in two or three iterations.
+    """
+    dtype = g[0].dtype
+    x = _rows(lambda unit: vectors.ravel(combine_rows(unit)), jnp.zeros(rows, dtype))
+    gram = _matmul(x, x.T)
+    # Below this floor the formula would not even be positive definite.
+    shift = jnp.maximum(damping, 64 * float(jnp.finfo(dtype).eps) * jnp.linalg.norm(gram))
+    factor = jax.scipy.linalg.cho_factor(gram + shift * jnp.eye(rows, dtype=dtype))
+
+    def formula(residual: Vector) -> Vector:
+        flat = vectors.ravel(residual)
+        weights = jax.scipy.linalg.cho_solve(factor, _matmul(x, flat))
+        return vectors.unravel((flat - _matmul(weights, x)) / shift, residual)
+
+    return conjugate_gradient(product, g, max_iterations, formula)
+
+
+def _rows(row_for: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
+    """The matrix of `row_for` each unit vector shaped `like`."""
+    positions = jnp.arange(len(like))
+    return jax.lax.map(
+        lambda index: row_for(jnp.where(positions == index, 1, jnp.zeros_like(like))),
+        positions,
+        batch_size=min(_ROWS_AT_ONCE, len(like)),
+    )
+
+
+def _matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)

@@ -1,0 +1,67 @@
+"""The block that sends the matrices to one transformation and the other leaves to another."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from optim_transforms._core import checks, paths
+from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
+from optim_transforms._engine import inner, leaves, notes, protocol
+from optim_transforms._routing.find import Routing, finder
+
+
+def route(
+    on_matrices: Callable[[Routing], AnyTransformation],
+    on_others: AnyTransformation,
+    *,
+    matrices: Routing | None = None,
+) -> Transformation:
+    """Sends the leaves that `find_matrices` picks to one block, and the rest to another.
+
+    It is a block, and so are both its sides: neither has a rate or a minus sign. The state is that
+    of an `optax.partition` into `"matrices"` and `"fallback"`.
+
+    Args:
+        on_matrices: A function that takes the routing of the whole tree and returns the block for
+            the matrices. Pass that routing on as `matrices=`: a side cannot find it again, because
+            it does not see the biases that tell a convolution from a stack.
+        on_others: The block for every other leaf.
+        matrices: Overrides for `find_matrices`.
+
+    Examples:
+        >>> def on_matrices(found):
+        ...     return optax.chain(ot.first_moment(0.95), ot.orthogonalize(matrices=found))
+        >>> tx = ot.make_optimizer(1.0, ot.route(on_matrices, ot.scale_by_adam()))
+        >>> params = {"kernel": jnp.eye(25), "bias": jnp.ones(25)}
+        >>> updates, _ = tx.update(params, tx.init(params), params)
+        >>> print(f"{updates['kernel'][0, 0]:.1f} {updates['bias'][0]:.1f}")
+        -0.7 -1.0
+    """
+    checks.function("on_matrices", on_matrices, "of the routing, such as lambda found: block")
+    checks.transformation("on_others", on_others)
+    find = finder(matrices)
+
+    def partition(tree: PyTree, found: Routing) -> Transformation:
+        checks.transformation("The result of on_matrices", block := on_matrices(found))
+        names, _, structure = paths.flatten_with_names(tree)
+        labels = structure.unflatten("matrices" if found.get(n) else "fallback" for n in names)
+        sides = {"matrices": inner.alone(block), "fallback": inner.alone(on_others)}
+        # Labels shaped like an Equinox module can be called, so they go in behind a function.
+        return optax.partition(sides, lambda _: labels)
+
+    def init(params: PyTree) -> Any:
+        found = find(params)
+        return notes.attach(partition(params, found).init(params), routing=found)
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[PyTree, Any]:
+        checks.state(state, optax.PartitionState)
+        working = leaves.broadcast_nones(leaves.align(updates, params))
+        found = find(working if params is None else params)
+        # A leaf that does not train is None in the updates, and Optax's blocks need the same here.
+        floating = leaves.map_floating(lambda param: param, params)
+        return partition(working, found).update(working, state, floating, **extra)
+
+    return protocol.transformation(init, update)

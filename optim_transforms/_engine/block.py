@@ -1,0 +1,169 @@
+"""Makes a transformation of a declaration: its state, and its step over a tree."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core.settings import Setting
+from optim_transforms._core.states import BlockState
+from optim_transforms._core.types import PyTree, Transformation
+from optim_transforms._engine import distribution, leaves, masks, notes, protocol, rule, storage
+from optim_transforms._engine.declaration import Declaration, SharedScalar, Unit
+from optim_transforms._engine.leaves import Leaf
+
+Result = tuple[jax.Array, dict[str, jax.Array]]
+GIVEN = ("param", "step", "key", "store")
+
+
+def build(block: Declaration) -> Transformation:
+    """The transformation that runs `block`."""
+    named = rule.keywords(block.rule)
+    own = {*block.buffers, *block.settings}
+    # A user's rule may have arguments of its own, with defaults.
+    wanted = named.keys() & {*own, *GIVEN} if block.is_foreign else set(named)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values()):
+        wanted |= own
+    first_values = [b.initial for b in block.buffers.values() if isinstance(b.initial, Setting)]
+    return protocol.transformation(
+        functools.partial(_init, block),
+        functools.partial(_update, block, wanted),
+        [*block.settings.values(), *first_values],
+    )
+
+
+def new_scalars(scalars: Mapping[str, SharedScalar], params: PyTree) -> tuple[Any, Any]:
+    """The first values of shared scalars, and the function for `Notes.scalars_after`."""
+    dtype = dtypes.scalar_dtype(params) if scalars else None
+
+    def after(steps: int, scalar: SharedScalar) -> jax.Array:
+        def advance(step: Any, value: jax.Array) -> jax.Array:
+            return protocol.typed_like(scalar.advance(value, jnp.int32(step)), value)
+
+        first = 0 if scalar.is_cumulative else max(steps - 1, 0)
+        return jax.lax.fori_loop(first, steps, advance, jnp.zeros((), dtype))
+
+    zeros = {name: jnp.zeros((), dtype) for name in scalars}
+    return zeros, lambda steps: {name: after(steps, scalar) for name, scalar in scalars.items()}
+
+
+def _init(block: Declaration, params: PyTree) -> Any:
+    routing = None if block.routing is None else block.routing(params)
+    arrays, structure = jax.tree.flatten(params, is_leaf=lambda node: node is None)
+    matrices: list[Any] = [None] * len(arrays)
+    if routing is not None:
+        matrices = list(map(routing.get, paths.flatten_with_names(params)[0]))
+    trees = {}
+    for name in block.buffers:
+        create = functools.partial(storage.create, block, name)
+        tree = jax.tree.unflatten(structure, map(create, arrays, matrices))
+        trees[name] = storage.drop_boxes(block, name, tree, params)
+    scalars, scalars_after = new_scalars(block.scalars, params)
+    squares = [name for name, buffer in block.buffers.items() if buffer.squares]
+    return notes.attach(
+        _pack(block, protocol.new_counter(), trees, scalars),
+        scalars_after=scalars_after,
+        statistics=(*block.statistics, *squares),
+        routing=routing,
+    )
+
+
+def _update(
+    block: Declaration,
+    wanted: set[str],
+    updates: PyTree,
+    state: Any,
+    params: PyTree,
+    extra: dict[str, Any],
+) -> tuple[PyTree, Any]:
+    if "param" in wanted:
+        leaves.require_params(params, block.title)
+    like_leaves = [n for n, b in block.buffers.items() if not b.shape and block.routing is None]
+    aligned = leaves.align(updates, params, _unpack(block, state), next(iter(like_leaves), None))
+    routing = {} if block.routing is None else block.routing(updates if params is None else params)
+    picks = masks.selector(block.mask, params, updates)
+    chosen = {
+        index: leaf
+        for index, leaf in enumerate(aligned.leaves)
+        if leaf.update is not None
+        and picks(index)
+        and (block.routing is None or routing.get(leaf.name))
+    }
+    for leaf in aligned.leaves:
+        for name in block.buffers if leaf.update is not None else ():
+            shape = storage.stored_shape(block, name, leaf.update.shape, routing.get(leaf.name))
+            leaves.check_buffer(leaf, name, shape)
+
+    values = {name: setting(state.step) for name, setting in block.settings.items()}
+    scalars = {}
+    for name, scalar in block.scalars.items():
+        old = jnp.asarray(getattr(state, name))
+        scalars[name] = protocol.typed_like(scalar.advance(old, state.step), old)
+    values |= block.derive(**scalars)
+
+    results: dict[int, Result]
+    if block.unit is Unit.STACK:
+        outputs = distribution.map_stacks(block.rule, list(chosen.values()), routing, values)
+        results = {index: (output, {}) for index, output in zip(chosen, outputs, strict=True)}
+    else:
+        on_leaf = rule.Rule(block, wanted, state.step, values, block.seed).on_leaf
+        on_leaf = leaves.traced_once_per_shape(on_leaf, static_argnums=1)
+        streams = paths.streams(updates) if "key" in wanted else None
+        results = {
+            index: _run(
+                block, on_leaf, leaf, routing, "param" in wanted, streams and streams[index]
+            )
+            for index, leaf in chosen.items()
+        }
+    trees = {
+        name: aligned.refill(name, {i: new[name] for i, (_, new) in results.items() if name in new})
+        for name in block.buffers
+    }
+    outputs = aligned.tree(
+        results[i][0] if i in results else leaf.update for i, leaf in enumerate(aligned.leaves)
+    )
+    return outputs, _pack(block, optax.safe_increment(state.step), trees, scalars)
+
+
+def _run(
+    block: Declaration,
+    on_leaf: Callable[..., Result],
+    leaf: Leaf,
+    routing: Any,
+    needs_param: bool,
+    stream: Any,
+) -> Result:
+    salted = {n: f"{n}/{leaf.name}" for n, buffer in leaf.buffers.items() if dtypes.is_half(buffer)}
+    salted |= {} if stream is None else {"key": stream}
+    salts = {name: np.uint32(paths.fingerprint(text)) for name, text in salted.items()}
+    inputs = rule.Inputs(leaf.update, leaf.buffers, leaf.param if needs_param else None, salts)
+    try:
+        return on_leaf(inputs, routing.get(leaf.name))
+    except rule.Fault as fault:
+        raise ValueError(f"{block.title}, for {paths.label(leaf.name)}, {fault}.") from None
+    except Exception as error:
+        error.add_note(f"{block.title} raised this for {paths.label(leaf.name)}.")
+        raise
+
+
+def _pack(block: Declaration, step: jax.Array, trees: Any, scalars: Any) -> Any:
+    if block.state_class is BlockState:
+        return BlockState(step, trees)
+    return block.state_class(step=step, **trees, **scalars)
+
+
+def _unpack(block: Declaration, state: Any) -> dict[str, PyTree]:
+    checks.state(state, block.state_class)
+    if block.state_class is not BlockState:
+        return {name: getattr(state, name) for name in block.buffers}
+    if state.buffers.keys() != block.buffers.keys():
+        raise ValueError(
+            f"{block.title} has the buffers {sorted(block.buffers)}, but its state holds "
+            f"{sorted(state.buffers)}. Use the state that this optimizer's init gave."
+        )
+    return state.buffers

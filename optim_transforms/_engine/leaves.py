@@ -1,0 +1,210 @@
+"""Lines up gradients, parameters and buffers, so that a block can be written for one array."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_transforms._core import dtypes, paths, settings
+from optim_transforms._core.types import PyTree, Scalar
+from optim_transforms._engine import sharding
+
+
+class Leaf(NamedTuple):
+    """One parameter's share of an update.
+
+    `update` is the gradient in the working dtype, or `None` if the leaf sits this step out. The
+    other fields are as the caller gave them, and `None` if it did not.
+    """
+
+    name: str
+    update: Any
+    gradient: Any
+    param: Any
+    buffers: dict[str, Any]
+
+
+class _Slots(NamedTuple):
+    """A flattened tree of buffers, and the position in it of each leaf of the gradients."""
+
+    arrays: list[Any]
+    structure: Any
+    positions: list[Any]
+
+
+class Aligned(NamedTuple):
+    """The leaves of an update, and the structures to put results back into."""
+
+    leaves: list[Leaf]
+    structure: Any
+    slots: dict[str, _Slots]
+    has_params: bool
+
+    def tree(self, values: Iterable[Any]) -> PyTree:
+        """A tree like the gradients, from one value for each leaf."""
+        return self.structure.unflatten(values)
+
+    def refill(self, buffer: str, new: Mapping[int, Any]) -> PyTree:
+        """The tree of one buffer, with new arrays for the leaves at some indices."""
+        arrays, structure, positions = self.slots[buffer]
+        placed = {positions[index]: array for index, array in new.items()}
+        return structure.unflatten(placed.get(i, old) for i, old in enumerate(arrays))
+
+
+def align(
+    updates: PyTree,
+    params: PyTree = None,
+    buffers: Mapping[str, PyTree] | None = None,
+    stand_in: str | None = None,
+) -> Aligned:
+    """Checks and lines up an update. Without `params`, the buffer `stand_in` speaks for them."""
+    names, gradients, structure = paths.flatten_with_names(updates)
+    all_params = [None] * len(names)
+    if params is not None:
+        try:
+            all_params = structure.flatten_up_to(params)
+        except (ValueError, TypeError) as error:
+            raise _mismatch(
+                "params", set(names) ^ set(paths.flatten_with_names(params)[0])
+            ) from error
+    slots = {
+        key: _slots(tree, names, gradients, structure) for key, tree in (buffers or {}).items()
+    }
+    leaves = []
+    for index, (name, gradient, param) in enumerate(zip(names, gradients, all_params, strict=True)):
+        own = {
+            key: s.arrays[s.positions[index]] for key, s in slots.items() if gradient is not None
+        }
+        # Whether a leaf trains is decided by the best witness at hand.
+        witness = param if params is not None else own.get(stand_in) if stand_in else gradient
+        update = None
+        if gradient is not None and dtypes.dtype_of(gradient) != jax.dtypes.float0:
+            _check_gradient(name, gradient, param, witness)
+            if dtypes.is_floating(witness):
+                update = dtypes.as_array(gradient, dtypes.working_dtype(gradient, witness))
+        leaves.append(Leaf(name, update, gradient, param, own))
+    return Aligned(leaves, structure, slots, params is not None)
+
+
+def check_buffer(leaf: Leaf, name: str, expected: tuple[int, ...] | None) -> None:
+    """Refuses a state that was made for other parameters. `None` stands for no buffer."""
+    buffer = leaf.buffers[name]
+    found = jnp.shape(buffer) if dtypes.is_floating(buffer) else None
+    if found == expected:
+        return
+    where = f"{name!r} for {paths.label(leaf.name)}"
+    fault = f"has no buffer {where}" if found is None else f"has a buffer {where} of shape {found}"
+    needed = "none" if expected is None else f"one of shape {expected}"
+    raise ValueError(
+        f"The state {fault}, where {needed} is needed. Call init with the parameters that update "
+        "gets, or move a saved state to them with transfer_state."
+    )
+
+
+def apply(rule: Callable[..., Any], *arrays: jax.Array, **values: Scalar) -> Any:
+    """Calls a function of arrays, with the settings' values in the first array's precision."""
+    cast = {name: settings.cast(value, arrays[0].dtype) for name, value in values.items()}
+    # Strict promotion has no way to scale a complex array by a real one.
+    with jax.numpy_dtype_promotion("standard"):
+        return rule(*arrays, **cast)
+
+
+def traced_once_per_shape(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`function`, jitted if a program is being traced, so that leaves of one type share its code.
+
+    Outside `jit` it is left alone, since each new closure would be compiled again.
+    """
+    is_tracing = isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
+    return jax.jit(function, **options) if is_tracing else function
+
+
+def broadcast_nones(aligned: Aligned, prepare: Callable[[Leaf], Any] | None = None) -> PyTree:
+    """The input for inner blocks: the working updates, with a `None` for each idle parameter.
+
+    One `None` in the gradients may stand for a whole subtree, and Optax's masks need one for each
+    leaf. `prepare` replaces the update of a leaf that trains.
+    """
+
+    def of_leaf(leaf: Leaf) -> Any:
+        if leaf.update is not None:
+            return leaf.update if prepare is None else prepare(leaf)
+        if not aligned.has_params:
+            # An integer gradient may belong to a floating parameter: its buffer will tell.
+            return leaf.gradient
+        return jax.tree.map(lambda _: None, leaf.param)
+
+    return aligned.tree(map(of_leaf, aligned.leaves))
+
+
+def map_floating(rule: Callable[[Any], Any], params: PyTree) -> PyTree:
+    """`rule(param)` for each floating leaf, and `None` for the others."""
+    return jax.tree.map(lambda param: rule(param) if dtypes.is_floating(param) else None, params)
+
+
+def zero_buffers(params: PyTree) -> PyTree:
+    """Zeros in the working dtype and the sharding of each floating leaf."""
+    return map_floating(lambda p: sharding.full_like(p, 0, dtypes.working_dtype(p)), params)
+
+
+def zero_update(leaf: Leaf) -> PyTree:
+    """The update that leaves a parameter as it is."""
+
+    def zeros(like: Any) -> jax.Array | None:
+        # Python values and random keys in an Equinox module must not be added to.
+        if not isinstance(like, jax.Array | np.ndarray | np.generic):
+            return None
+        if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+            return None
+        if like.dtype == jax.dtypes.float0:
+            return jnp.zeros(jnp.shape(like), jnp.int32)
+        return sharding.full_like(like, 0, dtypes.dtype_of(like))
+
+    return jax.tree.map(zeros, leaf.gradient if leaf.param is None else leaf.param)
+
+
+def require_params(params: PyTree, purpose: str) -> None:
+    """Refuses `params=None`."""
+    if params is None:
+        raise ValueError(f"{purpose} needs the parameters: call update(grads, state, params).")
+
+
+def _slots(tree: PyTree, names: list[str], gradients: list[Any], structure: Any) -> _Slots:
+    arrays, own_structure = jax.tree.flatten(tree, is_leaf=lambda node: node is None)
+    if own_structure == structure:
+        return _Slots(arrays, own_structure, list(range(len(arrays))))
+    # A buffer may lack its leaf's Flax box, and a None may stand for a subtree, so go by name.
+    own_names = paths.flatten_with_names(tree)[0]
+    paths.refuse_repeats(own_names)
+    positions = {name: position for position, name in enumerate(own_names)}
+    idle = {name for name, gradient in zip(names, gradients, strict=True) if gradient is None}
+    if unmatched := {
+        n for n in positions.keys() ^ set(names) if idle.isdisjoint(paths.prefixes(n))
+    }:
+        raise _mismatch("the state", unmatched)
+    return _Slots(arrays, own_structure, list(map(positions.get, names)))
+
+
+def _mismatch(what: str, unmatched: set[str]) -> ValueError:
+    detail = f"at {', '.join(sorted(unmatched)[:5])}" if unmatched else "in their containers"
+    return ValueError(
+        f"The gradients and {what} differ {detail}. Pass the same tree to init and update, and "
+        "pass params if a gradient is None."
+    )
+
+
+def _check_gradient(name: str, gradient: Any, param: Any, like: Any) -> None:
+    if like is None:
+        return
+    if not jax.tree_util.all_leaves([like]):
+        raise ValueError(f"{paths.label(name)} is a tree, but its gradient is one array.")
+    if jnp.shape(gradient) != jnp.shape(like):
+        raise ValueError(
+            f"{paths.label(name)} has shape {jnp.shape(like)}, but its gradient has shape "
+            f"{jnp.shape(gradient)}. Give each gradient its parameter's shape."
+        )
+    if dtypes.is_complex(gradient) and dtypes.is_floating(param) and not dtypes.is_complex(param):
+        raise ValueError(
+            f"{paths.label(name)} is real, but its gradient is complex. Pass the real part."
+        )

@@ -1,0 +1,77 @@
+"""Masks that pick leaves: a tree of booleans, a prefix of one, or a function that returns one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from optim_transforms._core import checks, paths
+from optim_transforms._core.types import PyTree
+
+
+def check(mask: Any) -> None:
+    """Refuses a bare value, which is what `optax.inject_hyperparams` makes of a function."""
+    if isinstance(mask, int | float | str | np.generic | np.ndarray | jax.Array):
+        raise ValueError(
+            f"mask must be a tree of booleans or a function that returns one, got {mask!r}. "
+            + checks.static_args_hint("mask")
+        )
+
+
+def selector(mask: Any, params: PyTree, updates: PyTree) -> Callable[[int], bool]:
+    """Tells from the index of a leaf of `updates` whether `mask` picks it.
+
+    A mask that is nested as the parameters are is read key by key, since a key may hold a "/".
+    Any other is read by its paths, so a flat one serves nested parameters.
+    """
+    if mask is None:
+        return lambda index: True
+    by_keys, leaves = _unmasked(_as_tree(mask, params)), list(_unmasked(updates))
+    by_name = {"/".join(keys): flag for keys, flag in by_keys.items()}
+    every = paths.by_keys(params)
+    _refuse_strays(by_name, {"/".join(keys) for keys in every})
+    is_nested_alike = by_keys.keys() <= {keys[:n] for keys in every for n in range(len(keys) + 1)}
+    if not is_nested_alike:
+        paths.refuse_repeats(map("/".join, leaves))
+
+    def picks(index: int) -> bool:
+        keys, name = leaves[index], "/".join(leaves[index])
+        flags = [by_keys[keys[:n]] for n in range(len(keys) + 1) if keys[:n] in by_keys]
+        if not (flags and is_nested_alike):
+            flags = [by_name[prefix] for prefix in paths.prefixes(name) if prefix in by_name]
+        return _as_flag(flags[0] if flags else None, name)
+
+    return picks
+
+
+def _unmasked(tree: PyTree) -> dict[tuple[str, ...], Any]:
+    return {k: x for k, x in paths.by_keys(tree).items() if not isinstance(x, optax.MaskedNode)}
+
+
+def _as_tree(mask: Any, params: PyTree) -> PyTree:
+    # An Equinox module of booleans can be called, and is data all the same.
+    holds_flags = any(isinstance(leaf, bool | np.bool_) for leaf in jax.tree.leaves(mask))
+    is_function = isinstance(mask, jax.tree_util.Partial) or (callable(mask) and not holds_flags)
+    return mask(params) if is_function else mask
+
+
+def _refuse_strays(flags: dict[str, Any], names: set[str]) -> None:
+    scopes = {scope for name in names for scope in paths.prefixes(name)}
+    for name, flag in flags.items():
+        # One None in the parameters may stand for a whole subtree.
+        if flag is not None and name not in scopes and names.isdisjoint(paths.prefixes(name)):
+            raise ValueError(f"mask has an entry for {name!r}, which is no parameter. Remove it.")
+
+
+def _as_flag(flag: Any, name: str) -> bool:
+    if isinstance(flag, jax.core.Tracer):
+        raise ValueError(
+            f"mask is traced at {paths.label(name)}, and must hold Python booleans. "
+            + checks.static_args_hint("mask")
+        )
+    if flag is None or isinstance(flag, str) or np.ndim(flag) or float(flag) not in (0, 1):
+        found = "no entry" if flag is None else f"{flag!r}"
+        raise ValueError(f"mask must be True or False for {paths.label(name)}, found {found}.")
+    return bool(flag)

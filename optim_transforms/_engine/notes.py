@@ -1,0 +1,78 @@
+"""Lets the tools read what only `init` knows: the settings, and so the declarations.
+
+A transformation is two closures, and `optax.chain` drops any attribute. So while a tool traces
+`init`, each state comes back as an instance of a subclass that carries its block's `Notes`. At any
+other time `attach` returns the state untouched.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from optim_transforms._core.matrix import Matrix
+
+_collecting = contextvars.ContextVar("collecting", default=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """What a block says about one state that it made.
+
+    Attributes:
+        scalars_after: Gives the state's derived scalars after a number of steps, by field.
+        statistics: The buffers that are misread if they start afresh in mid-run.
+        routing: The matrices, and the other leaves, among the parameters that it saw.
+        rounded: The half-precision parameters whose updates it rounds.
+        applies_rate: Whether it multiplies the output of its blocks by minus the rate.
+        is_branch: Whether it feeds the `merge` function of `parallel`.
+        imitates: For each parameter, the other library's optimizer whose numbers it gives.
+    """
+
+    scalars_after: Callable[[int], dict[str, jax.Array]] | None = None
+    statistics: Collection[str] = ()
+    routing: Mapping[str, Matrix | None] | None = None
+    rounded: Collection[str] = ()
+    applies_rate: bool = False
+    is_branch: bool = False
+    imitates: Mapping[str, str] | None = None
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[None]:
+    """Turns `attach` on. A jitted `init` would answer from its cache, so `jit` is off meanwhile."""
+    token = _collecting.set(True)
+    try:
+        with jax.disable_jit():
+            yield
+    finally:
+        _collecting.reset(token)
+
+
+def attach(state: Any, **facts: Any) -> Any:
+    """The named tuple `state`, which while a tool is collecting also carries `facts`."""
+    if not _collecting.get():
+        return state
+    kind = type(state)
+    notes = dataclasses.replace(read(state) or Notes(), **facts)
+    return type(kind.__name__, (kind,), {"_notes": notes})(*state)
+
+
+def attach_to_each(kind: type, tree: Any, **facts: Any) -> Any:
+    """`attach` for the outermost states of one class in `tree`."""
+    if not _collecting.get():
+        return tree
+    return jax.tree.map(
+        lambda node: attach(node, **facts) if isinstance(node, kind) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
+
+
+def read(state: Any) -> Notes | None:
+    """The notes that `state` carries."""
+    notes = vars(type(state)).get("_notes")
+    return notes if isinstance(notes, Notes) else None

@@ -1,0 +1,170 @@
+"""Calls a block's rule on one leaf: its arguments, `store`, and the checks of what it returns."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optim_transforms._core import dtypes, settings
+from optim_transforms._core.matrix import Matrix
+from optim_transforms._core.types import Scalar
+from optim_transforms._engine import sharding, storage
+from optim_transforms._engine.declaration import Declaration
+from optim_transforms._numerics import elementwise
+from optim_transforms._routing import axes
+
+Arrays = dict[str, Any]
+
+
+class Fault(ValueError):
+    """A rule broke its contract. The caller knows the leaf, and puts it in the message."""
+
+
+class Inputs(NamedTuple):
+    """One leaf's share of a step. `salts` seeds the rounding of each buffer, and the `key`."""
+
+    update: jax.Array
+    buffers: Arrays
+    param: jax.Array | None
+    salts: Arrays
+
+
+def keywords(rule: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The parameters of a rule that follow the update."""
+    return dict(list(inspect.signature(rule).parameters.items())[1:])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """A declared rule, with the names that it takes and the values of its settings at one step."""
+
+    block: Declaration
+    wanted: set[str]
+    step: jax.Array
+    values: Mapping[str, Scalar]
+    seed: Any
+
+    def on_leaf(self, inputs: Inputs, matrix: Matrix | None) -> tuple[jax.Array, Arrays]:
+        """The leaf's output, and its new buffers as they are stored."""
+        block = self.block
+        if not block.is_foreign and "key" not in self.wanted:
+            return self._call(inputs, matrix)
+        # Noise is drawn where it is needed: resharding it afterwards can cost collectives.
+        names = [name for name, buffer in inputs.buffers.items() if buffer is not None]
+        traced = {name: x for name, x in self.values.items() if isinstance(x, jax.Array)}
+
+        # An array that is closed over would keep its Explicit axes, so each is an argument.
+        def flat(inputs: Inputs, step: jax.Array, traced: Arrays, seed: Any) -> list[jax.Array]:
+            rule = Rule(block, self.wanted, step, {**self.values, **traced}, seed)
+            output, new = (rule._each_matrix if matrix else rule._call)(inputs, matrix)
+            shared = (storage.shared_axes(block, n, output.shape, matrix) for n in names)
+            return [output, *map(sharding.only_along, [new[n] for n in names], shared)]
+
+        references = [inputs.update, *(inputs.buffers[name] for name in names)]
+        free = sharding.with_free_layout(flat, references)
+        output, *buffers = free(inputs, self.step, traced, self.seed)
+        return output, dict(zip(names, buffers, strict=True))
+
+    def _each_matrix(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
+        shape = inputs.update.shape
+        batch = axes.batch_shape(matrix, shape)
+
+        def convert(function: Callable[..., jax.Array], buffers: Arrays) -> Arrays:
+            declared = self.block.buffers
+            return {n: x if declared[n].shape else function(x) for n, x in buffers.items()}
+
+        def one(index: jax.Array, update: jax.Array, buffers: Arrays, param: Any) -> Any:
+            return self._call(Inputs(update, buffers, param, inputs.salts), None, index)
+
+        # The batch axes stay apart, since joining two sharded axes would move their data.
+        mapped = functools.reduce(lambda function, _: jax.vmap(function), batch, one)
+        cut = functools.partial(axes.to_matrices, matrix=matrix)
+        join = functools.partial(axes.from_matrices, matrix=matrix, shape=shape)
+        output, new = mapped(
+            jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(batch),
+            cut(inputs.update),
+            convert(cut, inputs.buffers),
+            jax.tree.map(cut, inputs.param),
+        )
+        return join(output), convert(join, new)
+
+    def _call(self, inputs: Inputs, matrix: Matrix | None, *index: Any) -> tuple[jax.Array, Arrays]:
+        block, old = self.block, inputs.buffers
+        working = dtypes.working_dtype(inputs.update, *old.values())
+        update = dtypes.as_array(inputs.update, working)
+        if block.is_foreign and any(buffer.squares for buffer in block.buffers.values()):
+            narrowest = min((x.dtype for x in jax.tree.leaves((old, update))), key=_range)
+            update = elementwise.keep_non_finite(elementwise.saturate(update, narrowest), update)
+        new: Arrays = {}
+
+        def store(name: str, value: Any) -> jax.Array | None:
+            if name not in old:
+                raise Fault(f"gave a value for {name!r}, but its buffers are {list(old)}")
+            if name in new:
+                raise Fault(f"gave {name!r} twice. Leave a stored buffer out of the dict")
+            if old[name] is None and value is None:
+                return None
+            value = _checked(f"the buffer {name!r}", value, old[name])
+            new[name] = storage.write(value, old[name], inputs.salts.get(name), self.step, *index)
+            return storage.read(new[name], block.buffers[name], working)
+
+        def argument(name: str) -> Any:
+            if name in self.values:
+                return settings.cast(self.values[name], working)
+            if name in old:
+                return jax.tree.map(
+                    lambda x: storage.read(x, block.buffers[name], working), old[name]
+                )
+            if name == "param":
+                return dtypes.as_array(inputs.param, working)
+            if name == "key":
+                key = jax.random.key(self.seed, impl="threefry2x32")
+                counters = (self.step, inputs.salts["key"], *index)
+                return functools.reduce(jax.random.fold_in, counters, key)
+            return {"step": self.step, "store": store, "matrix": matrix}[name]
+
+        # Strict promotion can neither scale a complex array by a real one, nor raise to the `step`.
+        with jax.numpy_dtype_promotion("standard"):
+            result = block.rule(update, **{name: argument(name) for name in self.wanted})
+        output, returned = _split(result, has_buffers=bool(old))
+        for name, value in returned.items():
+            store(name, value)
+        if missing := [name for name in old if name not in new and old[name] is not None]:
+            raise Fault(
+                f"gave no new value for the buffer {missing[0]!r}. Return (output, "
+                f"{{{missing[0]!r}: value}}), or pass the value to store"
+            )
+        output = _checked("its output", output, update)
+        real = jnp.finfo(working).dtype
+        return dtypes.as_array(output, working if dtypes.is_complex(output) else real), new
+
+
+def _range(dtype: Any) -> int:
+    return jnp.finfo(dtype).maxexp
+
+
+def _split(result: Any, *, has_buffers: bool) -> tuple[Any, Mapping[str, Any]]:
+    if not isinstance(result, tuple):
+        return result, {}
+    if len(result) != 2 or not isinstance(result[1], Mapping):
+        expected = "(output, {name: new value})" if has_buffers else "one array"
+        kinds = ", ".join(type(part).__name__ for part in result)
+        raise Fault(f"must return {expected}, got ({kinds})")
+    return result
+
+
+def _checked(what: str, value: Any, like: Any) -> jax.Array:
+    if like is None:
+        raise Fault(f"gave a value for {what}, which this leaf does not have. Give None")
+    if not isinstance(value, int) and dtypes.dtype_of(value) is None:
+        raise Fault(f"must give an array for {what}, got {type(value).__name__}")
+    if jnp.shape(value) != like.shape:
+        raise Fault(f"gave shape {jnp.shape(value)} for {what}, which must have shape {like.shape}")
+    if dtypes.is_complex(value) and not dtypes.is_complex(like):
+        raise Fault(f"gave complex values for {what}, which is real. Square with jnp.abs(x) ** 2")
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)

@@ -1,0 +1,145 @@
+"""Keeps buffers, updates and counters on the devices of their parameters."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from optim_transforms._core.types import DType, PyTree, Scalar
+
+
+def mesh_of(tree: PyTree) -> AbstractMesh | None:
+    """The mesh that the arrays of `tree` live on, if the compiler still has axes of it to use."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array):
+            mesh = jax.typeof(leaf).sharding.mesh
+            if mesh.auto_axes or mesh.explicit_axes:
+                return mesh
+    return None
+
+
+def like(array: jax.Array, reference: Any) -> jax.Array:
+    """`array`, sharded as `reference`, which has the same shape."""
+    mesh = mesh_of(reference)
+    if mesh is None:
+        return array
+    if not isinstance(array, jax.core.Tracer) and not isinstance(reference, jax.core.Tracer):
+        return jax.device_put(array, reference.sharding)
+    if mesh.explicit_axes:
+        array = jax.sharding.reshard(array, jax.typeof(reference).sharding)
+    if mesh.auto_axes:
+        # Auto axes have no sharding to read while tracing. The compiler carries it through this
+        # selection first, and folds the selection away afterwards.
+        unused = reference if jnp.iscomplexobj(array) else jnp.real(reference)
+        array = jnp.where(False, unused.astype(array.dtype), array)
+    return array
+
+
+def replicated(array: jax.Array, peers: PyTree = None) -> jax.Array:
+    """`array`, whole on every device of its mesh or its `peers`', so that it can take any shape."""
+    mesh = mesh_of((array, peers))
+    if mesh is None:
+        return array
+    whole = NamedSharding(mesh, PartitionSpec())
+    if mesh.explicit_axes:
+        return jax.sharding.reshard(array, whole)
+    is_traced = isinstance(array, jax.core.Tracer)
+    return jax.lax.with_sharding_constraint(array, whole) if is_traced else array
+
+
+def full_like(reference: Any, value: Scalar, dtype: DType) -> jax.Array:
+    """A new array of `value` with the shape and the sharding of `reference`."""
+    return like(jnp.full_like(reference, value, dtype), reference)
+
+
+def full_along(
+    param: Any, shared: Mapping[int, int], shape: tuple[int, ...], value: Scalar, dtype: DType
+) -> jax.Array:
+    """A new array of `shape`, sharded along the axes in `shared` as `param` is along theirs."""
+    array = jnp.full(shape, value, dtype)
+    if mesh_of(param) is None:
+        return array
+    reduced = jnp.sum(param, [axis for axis in range(param.ndim) if axis not in shared.values()])
+    spread = jnp.expand_dims(reduced, [axis for axis in range(len(shape)) if axis not in shared])
+    return like(array, jnp.broadcast_to(spread, shape))
+
+
+def only_along(array: jax.Array, axes: Collection[int]) -> jax.Array:
+    """Keeps the compiler from sharding `array` along any axis but `axes`."""
+    mesh = mesh_of(array)
+    whole = [axis for axis in range(array.ndim) if axis not in axes and array.shape[axis] > 1]
+    if mesh is None or not whole or not isinstance(array, jax.core.Tracer):
+        return array
+    spec = (None if axis in whole else PartitionSpec.UNCONSTRAINED for axis in range(array.ndim))
+    return constrain(array, mesh, PartitionSpec(*spec))
+
+
+def constrain(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
+    """`with_sharding_constraint`, for a `spec` that leaves some axes free."""
+    if mesh.manual_axes and jax.__version_info__ < (0, 8):
+        return array  # that JAX refuses these constraints inside a user's shard_map
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+
+
+def place(state: PyTree, params: PyTree) -> PyTree:
+    """Puts a new state's counters where a step will put them, so that it compiles only once."""
+    arrays = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array)]
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return _place_traced(state, arrays)
+    shardings = [array.sharding for array in arrays if array.committed]
+    if not shardings or len({frozenset(sharding.device_set) for sharding in shardings}) > 1:
+        return state
+    target = shardings[0]
+    if isinstance(target, NamedSharding):
+        target = NamedSharding(target.mesh, PartitionSpec())
+    elif len(target.device_set) > 1:
+        return state
+
+    def put(leaf: Any) -> Any:
+        loose = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return jax.device_put(leaf, target) if loose and not leaf.committed else leaf
+
+    return jax.tree.map(put, state)
+
+
+def _place_traced(state: PyTree, arrays: list[jax.Array]) -> PyTree:
+    # A jitted init that uses none of its arguments forgets their devices.
+    anchors = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
+    if mesh_of(anchors) is None:
+        return state
+    anchor = min(anchors, key=jnp.size)
+
+    def tie(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or leaf.ndim or leaf.dtype != jnp.int32:
+            return leaf
+        return jnp.where(False, jnp.any(anchor == 0).astype(jnp.int32), leaf)
+
+    return jax.tree.map(tie, state)
+
+
+def with_free_layout(
+    function: Callable[..., Sequence[jax.Array]], references: Sequence[jax.Array]
+) -> Callable[..., list[jax.Array]]:
+    """Lets `function` reshape and stack sharded arrays; its results are sharded as `references`.
+
+    Explicit axes refuse most reshapes of a sharded array, so they become Auto for the call.
+    """
+    mesh = mesh_of(references)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> list[jax.Array]:
+        if mesh is None or not mesh.explicit_axes:
+            results = function(*arguments)
+        else:
+            with jax.sharding.use_abstract_mesh(mesh):
+                results = jax.sharding.auto_axes(
+                    lambda *inner: list(function(*inner)),
+                    axes=mesh.explicit_axes,
+                    out_sharding=[jax.typeof(array).sharding.spec for array in references],
+                )(*arguments)
+        return [like(*pair) for pair in zip(results, references, strict=True)]
+
+    return call

@@ -1,0 +1,111 @@
+"""Finds how many steps lie behind each stage of a new state.
+
+Stages may disagree: a partition that started late has a count of its own, and one under an
+accumulator counts real steps while the others count calls.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable, Mapping
+
+from optim_transforms._core.roles import Role
+from optim_transforms._tools import anatomy, meaning
+from optim_transforms._tools.anatomy import Node
+from optim_transforms._tools.pairing import Sources, accumulators
+
+
+@dataclasses.dataclass
+class Clocks:
+    """Dates the nodes of a new state.
+
+    Attributes:
+        sources: The buffers that each new node takes. The first key is the root.
+        pairs: The old node for each new one that has one.
+        statistics: The buffers of each new node that cannot start afresh in mid-run.
+        old: The old state, if it is one of JAX.
+        trained: The parameters that the old state speaks of, less those that were discarded.
+        overall: The step of a stage that nothing else dates.
+        is_stated: Whether the user gave `overall`.
+    """
+
+    sources: Sources
+    pairs: dict[Node, Node]
+    statistics: Mapping[Node, Collection[str]]
+    old: Node | None
+    trained: Collection[str]
+    overall: int
+    is_stated: bool
+
+    def steps_behind(self, node: Node) -> int | None:
+        """The steps behind a node, or `None` if it starts fresh."""
+        if self.sources[node]:
+            return max(source.step for source in self.sources[node])
+        if self._starts_fresh(node):
+            return None
+        if node in self.pairs and (own := counts([self.pairs[node]])):
+            return max(own)
+        depth, scopes = accumulators(node), list(node.lineage())
+        for scope in (scope for scope in scopes if scope.labels == node.labels):
+            if steps := self._steps(n for n in scope.walk() if accumulators(n) == depth):
+                return max(steps)
+        alike = self._under_same_labels(node)
+        at_depth = counts(other for other in alike if accumulators(other) == depth)
+        if steps := at_depth or counts(alike if node.labels else []):
+            return max(steps)
+        if self._is_ambiguous(node):
+            return self._stated(node)
+        return max(next(filter(None, (self._steps(s.walk()) for s in scopes)), [self.overall]))
+
+    def _starts_fresh(self, node: Node) -> bool:
+        # Such a stage may correct the bias of what it holds by its own count.
+        holds_something = (node.buffers and not node.fields(Role.TALLY)) or (
+            node.fields(Role.UNKNOWN) and node not in self.pairs
+        )
+        if holds_something and (not node.is_ours or meaning.family(node)):
+            return True
+        if node in self._corrections and not self.sources[self._corrections[node]]:
+            return True
+        for scope in node.lineage():
+            nodes = list(scope.walk())
+            if self._steps(nodes):
+                return False
+            if names := {name for n in nodes for arrays in n.buffers.values() for name in arrays}:
+                if any(not n.buffers.keys().isdisjoint(self.statistics[n]) for n in nodes):
+                    return True
+                if self.trained and names.isdisjoint(self.trained):
+                    return not self._ran_without_buffers(scope)
+        return False
+
+    def _ran_without_buffers(self, scope: Node) -> bool:
+        """Whether the old state has this partition, with a count and nothing else."""
+        alike = self._under_same_labels(scope) if scope.labels else []
+        return bool(counts(alike)) and not any(other.buffers for other in alike)
+
+    def _is_ambiguous(self, node: Node) -> bool:
+        olds = [] if self.old is None else list(self.old.walk())
+        has_slow_partition = any(other.labels and accumulators(other) for other in olds)
+        return bool(node.labels) and has_slow_partition and len(set(counts(olds))) > 1
+
+    def _stated(self, node: Node) -> int:
+        if self.is_stated:
+            return self.overall
+        raise ValueError(
+            f"The partition {'/'.join(node.labels)!r} is not in the old state, whose own "
+            "partitions differ in their steps. Keep its old label, or pass its count as step=."
+        )
+
+    def _under_same_labels(self, node: Node) -> list[Node]:
+        olds = [] if self.old is None else self.old.walk()
+        return [other for other in olds if other.labels == node.labels]
+
+    def _steps(self, nodes: Iterable[Node]) -> list[int]:
+        return [source.step for node in nodes for source in self.sources[node]]
+
+    @functools.cached_property
+    def _corrections(self) -> dict[Node, Node]:
+        return anatomy.corrected_averages(next(iter(self.sources)))
+
+
+def counts(nodes: Iterable[Node]) -> list[int]:
+    """The values of the step counters of `nodes`."""
+    return [count for node in nodes for count in node.integers(Role.COUNTER)]

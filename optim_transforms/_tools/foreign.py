@@ -1,0 +1,125 @@
+"""Reads the states of other libraries. This is the one module that guesses what a field means.
+
+By Optax's convention a state is a named tuple. Each field holds other states, or one buffer for
+each parameter, or something shared, such as a counter. An array that fits none of these is
+`UNKNOWN`, and the tools move it only into the same stage of the new optimizer.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_transforms._core import dtypes, paths
+from optim_transforms._core.roles import Role
+from optim_transforms._core.types import PyTree
+
+# Without one of these, a state is that of another kind of optimizer.
+STATISTICS = ("mu", "nu", "nu_max", "sum_of_squares")
+# The classes of Optax whose buffers mean what ours of the same name mean.
+ALIKE = {
+    "TraceState",
+    "ScaleByAdamState",
+    "ScaleByAmsgradState",
+    "ScaleByRssState",
+    "ScaleByRmsState",
+    "ScaleByRmsWithCountState",
+    "ScaleByRStdDevState",
+    "ScaleByRStdDevWithCountState",
+    "MuonState",
+}
+# Optax's AMSGrad takes its maximum after the bias correction.
+CORRECTED_MAXIMUM = {"ScaleByAmsgradState"}
+# The stage of a constant rate has an empty state, like many others.
+SCHEDULED_RATE, POSSIBLE_RATE = optax.ScaleByScheduleState, optax.EmptyState
+
+_COUNTERS = ("count", "step", "gradient_step")
+# When the parameters are one scalar, only its name tells a buffer from a shared number.
+_BUFFERS = {*STATISTICS, "trace", "acc_grads"}
+# The fields of Optax that the conventions would misread.
+_KNOWN = {
+    ("AddNoiseState", "rng_key"): Role.REPORT,
+    ("ApplyEvery", "count"): Role.TALLY,
+    ("ApplyIfFiniteState", "last_finite"): Role.REPORT,
+    ("ApplyIfFiniteState", "notfinite_count"): Role.REPORT,
+    ("ApplyIfFiniteState", "total_notfinite"): Role.REPORT,
+    ("InjectHyperparamsState", "hyperparams"): Role.SETTING,
+    ("InjectStatefulHyperparamsState", "hyperparams"): Role.SETTING,
+    ("MonitorState", "measurements"): Role.REPORT,
+    ("MultiStepsState", "mini_step"): Role.TALLY,
+    ("MultiStepsState", "skip_state"): Role.REPORT,
+    ("MuonState", "ns_coeffs"): Role.SETTING,
+    ("ReduceLROnPlateauState", "count"): Role.UNKNOWN,
+    ("SnapshotState", "measurement"): Role.REPORT,
+}
+
+
+class Reader:
+    """Guesses for states that belong to parameters like `params`."""
+
+    def __init__(self, params: PyTree) -> None:
+        self._params = dict(zip(*paths.flatten_with_names(params)[:2], strict=True))
+        self._containers = {type(node) for node in _nodes(params)} | {optax.MaskedNode}
+
+    def is_bare(self, state: Any) -> bool:
+        """Whether a whole state is one array, or one tree like the parameters, with no field."""
+        if jax.tree_util.all_leaves([state]) or paths.is_box(state):
+            return True
+        if self._is_record(state) or any(map(self._is_state, _nodes(state))):
+            return False
+        names = _names(state)
+        return not names.isdisjoint(self._params) and not any(map(self._is_record, _nodes(state)))
+
+    def role(self, state: Any, field: str, value: Any) -> Role:
+        """The role of one field, or item, of a state."""
+        if known := _KNOWN.get((type(state).__name__, field)):
+            return known
+        is_stage = type(state) in (tuple, list) and value is not state
+        if is_stage or any(map(self._is_state, _nodes(value))):
+            return Role.INNER
+        if not (names := _names(value)):
+            return Role.MARKER
+        if names == {""}:
+            return self._role_of_array(field, jax.tree.leaves(value)[0])
+        is_owned = any(not self._params.keys().isdisjoint(paths.prefixes(name)) for name in names)
+        return (
+            Role.BUFFERS if is_owned or not any(map(self._is_record, _nodes(value))) else Role.INNER
+        )
+
+    def _role_of_array(self, field: str, array: Any) -> Role:
+        if field in _COUNTERS and not jnp.ndim(array):
+            return Role.COUNTER
+        is_buffer = field in _BUFFERS or (dtypes.is_floating(array) and jnp.ndim(array) > 0)
+        return Role.BUFFERS if is_buffer and "" in self._params else Role.UNKNOWN
+
+    def _is_record(self, node: Any) -> bool:
+        """Whether `node` is a named tuple or a dataclass of a kind that holds no parameters."""
+        has_fields = is_named_tuple(node) or dataclasses.is_dataclass(node)
+        return has_fields and type(node) not in self._containers and not paths.is_box(node)
+
+    def _is_state(self, node: Any) -> bool:
+        return "State" in type(node).__name__ and self._is_record(node)
+
+
+def is_named_tuple(node: Any) -> bool:
+    """Whether `node` is a named tuple."""
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def _names(tree: PyTree) -> set[str]:
+    names, leaves, _ = paths.flatten_with_names(tree)
+    return {name for name, leaf in zip(names, leaves, strict=True) if leaf is not None}
+
+
+def _nodes(tree: PyTree) -> list[Any]:
+    """Every container and leaf of `tree`."""
+    found: list[Any] = []
+
+    def note(node: Any) -> bool:
+        found.append(node)
+        return False
+
+    jax.tree.leaves(tree, is_leaf=note)
+    return found

@@ -1,0 +1,87 @@
+"""The blocks that only PyTorch's conventions need."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optim_transforms._core import dtypes, paths
+from optim_transforms._core.settings import FINITE, FRACTION, Setting, cast, setting
+from optim_transforms._core.states import MomentumState
+from optim_transforms._core.types import PyTree, Scalar, Transformation
+from optim_transforms._engine import protocol
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Buffer, Declaration, Store
+from optim_transforms._numerics import elementwise
+from optim_transforms._routing.find import Routing, finder
+
+
+def scale_by(factor: Setting) -> Transformation:
+    """Outputs factor · u."""
+    return build(Declaration(lambda update, factor: factor * update, settings={"factor": factor}))
+
+
+def power_correction(decay: Setting) -> Transformation:
+    """Divides by 1 - βₜᵗ, which is `bias_correction` only while β is constant."""
+
+    def scale(step: jax.Array) -> jax.Array:
+        complement = jnp.asarray(1 - cast(decay(step), float), float)
+        # At β = 0 the logarithm would have no derivative.
+        logarithm = jnp.log1p(-jnp.where(complement == 1, 0, complement))
+        weight = -jnp.expm1((jnp.asarray(step, float) + 1) * logarithm)
+        return elementwise.reciprocal(jnp.where(complement == 1, 1, weight))
+
+    return scale_by(setting(f"1 / (1 - {decay.name}^t)", scale, FINITE))
+
+
+def momentum(decay: Setting, dampening: Setting) -> Transformation:
+    """`ot.momentum` as PyTorch runs it: skipped while β is 0, and undampened when first used."""
+
+    @jax.jit
+    def is_first_use(step: jax.Array) -> jax.Array:
+        def unused(earlier: jax.Array) -> jax.Array:
+            return (earlier < step) & (decay(earlier) == 0)
+
+        return jax.lax.while_loop(unused, lambda earlier: earlier + 1, step * 0) == step
+
+    def after_first_use(step: jax.Array) -> jax.Array:
+        first = is_first_use(step) if callable(decay.source) else step == 0
+        return jnp.where(first, 0, jnp.asarray(dampening(step), float))
+
+    def advance(g: jax.Array, trace: jax.Array, decay: Scalar, damp: Scalar, store: Store) -> Any:
+        keep, take = paused_at_zero(decay, 1 - damp)
+        return jnp.where(decay == 0, g, store("trace", keep * trace + take * g))
+
+    damp = dampening if dampening.is_zero else setting("dampening", after_first_use, FRACTION)
+    settings = {"decay": decay, "damp": damp}
+    return build(Declaration(advance, MomentumState, {"trace": Buffer()}, settings))
+
+
+def paused_at_zero(keep: Scalar, take: Scalar) -> tuple[Scalar, Scalar]:
+    """The weights of the old trace and of the gradient, or (1, 0) where the first is 0."""
+    return jnp.where(keep == 0, 1.0, keep), jnp.where(keep == 0, 0.0, take)
+
+
+def all_matrices(
+    on_matrices: Callable[[Routing], Transformation], overrides: Routing | None
+) -> Transformation:
+    """`ot.route` with no other side: every leaf of rank 2 is a matrix, and others are refused."""
+    find = finder(overrides, by_role=False)
+
+    def block_for(tree: PyTree) -> Transformation:
+        found = find(tree)
+        for name, leaf in paths.named_leaves(tree).items():
+            if dtypes.is_floating(leaf) and not found[name]:
+                raise ValueError(
+                    f"{paths.label(name)}, of shape {jnp.shape(leaf)}, is not a matrix, and "
+                    "PyTorch's Muon has no fallback. Give it to another optimizer with "
+                    "optax.partition, or use ot.muon."
+                )
+        return on_matrices(found)
+
+    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+        block = block_for(updates if params is None else params)
+        return block.update(updates, state, params, **extra)
+
+    return protocol.transformation(lambda params: block_for(params).init(params), update)

@@ -1,0 +1,154 @@
+"""The Newton-Schulz iteration on each platform's path, its tables, and the layouts of matrices."""
+
+import functools
+import re
+
+import chex
+import hypothesis
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import optim_transforms as ot
+from optim_transforms._numerics import newton_schulz
+from tests import references as ref
+from tests.helpers import constant, first_update, normal, relative_error
+
+TABLES = {"jordan": tuple(ref.JORDAN), "polar_express": ot.polar_express()}
+SPECTRA = {
+    "five decades": lambda n: np.logspace(0, -5, n),
+    "rank 1": lambda n: np.ones(1),
+    "rank 3": lambda n: np.array([1.0, 0.5, 0.1]),
+    "flat": np.ones,
+}
+
+
+@functools.cache
+def bases(shape):
+    rng = np.random.default_rng(0)
+    return [np.linalg.qr(rng.standard_normal((side, min(shape))))[0] for side in shape]
+
+
+def through(table, x):
+    for a, b, c in table:
+        x = a * x + b * x**3 + c * x**5
+    return x
+
+
+def worst_error(iterate, shape, table):
+    (u, v), errors = bases(shape), []
+    for spectrum in SPECTRA.values():
+        s = spectrum(min(shape))
+        u_, vt = u[:, : len(s)], v[:, : len(s)].T
+        actual = iterate(jnp.asarray((u_ * s) @ vt, jnp.float32))
+        errors.append(relative_error(actual, (u_ * through(table, s / np.linalg.norm(s))) @ vt))
+    return max(errors)
+
+
+@pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
+@pytest.mark.parametrize("shape", [(16, 64), (300, 601), (512, 512), (2048, 512)])
+def test_float32_is_close_to_float64(shape, table):
+    tx = ot.orthogonalize(coefficients=table)
+    assert worst_error(jax.jit(lambda g: tx.update(g, tx.init(g))[0]), shape, table) < 2e-3
+
+
+def three_passes(left, right):
+    """What a TPU makes of `Precision.HIGH`."""
+
+    def parts(x):
+        high = jax.lax.reduce_precision(x, 8, 7)
+        return high, jax.lax.reduce_precision(x - high, 8, 7)
+
+    (left_high, left_low), (right_high, right_low) = parts(left), parts(right)
+    return left_high @ right_high + left_high @ right_low + left_low @ right_high
+
+
+@pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
+@pytest.mark.parametrize("shape", [(16, 64), (256, 256), (1024, 256)])
+@pytest.mark.parametrize(
+    "product", [newton_schulz.float16_product, three_passes], ids=["gpu", "tpu"]
+)
+def test_the_accelerators_arithmetic_is_close_to_float64(product, shape, table):
+    iterate = jax.jit(lambda g: newton_schulz.on_accelerator(g[None], None, table, product)[0])
+    assert worst_error(iterate, shape, table) < 2e-2
+
+
+def test_a_long_table_restarts_and_converges():
+    tx, g = ot.orthogonalize(coefficients=ot.polar_express(10)), normal(0, 32, 128)
+    np.testing.assert_allclose(np.linalg.svd(first_update(tx, g, g))[1], 1, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("platform", "operand", "precision"),
+    [("cpu", "f32", "HIGHEST"), ("cuda", "f16", "DEFAULT"), ("tpu", "f32", "HIGH")],
+)
+def test_each_platform_gets_its_path_with_every_precision_stated(platform, operand, precision):
+    tx, g = ot.orthogonalize(), jnp.ones((8, 32))
+    with jax.default_matmul_precision("bfloat16" if platform == "cpu" else "highest"):
+        exported = jax.export.export(jax.jit(tx.update), platforms=[platform])(g, tx.init(g))
+    products = re.findall(r"stablehlo.dot_general.*", exported.mlir_module())
+    assert products
+    for product in products:
+        assert re.findall(r"x(b?f\d+)>", product) == [operand, operand, "f32"]
+        assert set(re.findall(r"HIGHEST|HIGH|DEFAULT", product) or ["DEFAULT"]) == {precision}
+
+
+def test_polar_express_is_derived_right():
+    table = ot.polar_express()
+    np.testing.assert_allclose(
+        table[0], (8.156554524902461, -22.48329292557795, 15.878769915207462), 1e-9
+    )
+    np.testing.assert_allclose(
+        table[-1], (2.3465413258596377, -1.7097828382687081, 0.42323551169305323), 1e-9
+    )
+    image = through(table, np.geomspace(1e-3, 1, 10_000))
+    assert (image.min(), image.max()) == pytest.approx((0.859, 1.141), abs=1e-3)
+    assert np.isfinite(ot.polar_express(40)).all()
+
+
+@hypothesis.settings(max_examples=10, deadline=None, derandomize=True, database=None)
+@hypothesis.given(
+    st.sampled_from([(4, 4), (3, 9), (9, 3)]), st.integers(0, 999), st.integers(-20, 20)
+)
+def test_ignores_scale_and_commutes_with_rotations(shape, seed, exponent):
+    g, tx = normal(seed, *shape), ot.orthogonalize()
+    left, right = (jnp.linalg.qr(normal([seed, i], n, n))[0] for i, n in enumerate(shape))
+    actual, plain = (tx.update(x, tx.init(g))[0] for x in (10.0**exponent * (left @ g @ right), g))
+    np.testing.assert_allclose(actual, left @ plain @ right, atol=2e-3)
+
+
+def test_other_leaves_pass_through():
+    grads = {"bias": normal(0, 4), "embedding": normal(1, 5, 4)}
+    chex.assert_trees_all_equal(first_update(ot.orthogonalize(), grads, grads), grads)
+
+
+@pytest.mark.parametrize("name", ["muon", "adamuon", "normuon"])
+@pytest.mark.parametrize(
+    ("shape", "matrix", "as_matrices"),
+    [
+        ((2, 3, 5), ot.Matrix((1,), (2,)), lambda x: x),
+        ((5, 3, 2), ot.Matrix((1, 2), (0,)), lambda x: x.reshape(1, 5, 6).swapaxes(1, 2)),
+        ((3, 2, 4), ot.Matrix((0,), (-1,)), lambda x: x.swapaxes(0, 1)),
+        ((4, 9), ot.Matrix((0,), (1,), blocks=3), lambda x: np.stack(np.split(x, 3, 1))),
+        ((6, 4), ot.Matrix((1,), (0,), blocks=2), lambda x: np.stack(np.split(x.T, 2, 1))),
+    ],
+)
+def test_each_matrix_of_a_leaf_is_treated_on_its_own(x64, name, shape, matrix, as_matrices):
+    x, g = (normal(seed, *shape, dtype=np.float64) for seed in (0, 1))
+    moved, _, _ = constant(getattr(ot, name)(0.1, matrices={"w": matrix}), {"w": x}, {"w": g}, 1)
+    for start, grad, end in zip(
+        *(as_matrices(np.asarray(a)) for a in (x, g, moved["w"])), strict=True
+    ):
+        expected = next(getattr(ref, name)(start, lambda _, grad=grad: grad, 0.1))
+        np.testing.assert_allclose(end, expected, rtol=0, atol=1e-9)
+
+
+def test_the_iteration_is_traced_once_for_each_shape():
+    def products(layers):
+        params, tx = [jnp.ones((8, 32)), jnp.ones((8, 8))] * layers, ot.muon(0.1)
+        return jax.jit(tx.update).lower(params, tx.init(params)).as_text().count("dot_general")
+
+    assert products(12) == products(2)
