@@ -142,7 +142,8 @@ def _update(
 def _merge(merge: Callable[..., jax.Array], outputs: Sequence[PyTree]) -> PyTree:
     def merge_leaf(*arrays: Any) -> jax.Array:
         precision = dtypes.scalar_dtype(arrays)
-        return leaves.apply(merge, *(x.astype(dtypes.wider(x.dtype, precision)) for x in arrays))
+        wide = (dtypes.as_array(x, dtypes.wider(x.dtype, precision)) for x in arrays)
+        return leaves.apply(merge, *wide)
 
     merged = leaves.traced_once_per_shape(merge_leaf)
     return jax.tree.map(

@@ -12,6 +12,8 @@ from optim_transforms._core.types import DType, PyTree
 
 def dtype_of(leaf: Any) -> Any:
     """The dtype of an array, a shape or a Python float; `None` for any other leaf."""
+    if isinstance(leaf, jax.Array):
+        return leaf.dtype
     if isinstance(leaf, float | complex):
         return jnp.result_type(leaf)
     if isinstance(leaf, np.ndarray | np.generic):
@@ -49,8 +51,7 @@ def wider(*dtypes: DType) -> np.dtype:
 
 def working_dtype(*leaves: Any) -> np.dtype:
     """The dtype for arithmetic on the floating ones among `leaves`."""
-    dtypes = {dtype_of(leaf) for leaf in leaves if is_floating(leaf)}
-    return wider(jnp.float32, *(dtype for dtype in dtypes if dtype.itemsize >= 4))
+    return _working(frozenset(map(dtype_of, leaves)))
 
 
 def scalar_dtype(tree: PyTree) -> np.dtype:
@@ -67,6 +68,11 @@ def as_array(leaf: Any, dtype: DType) -> jax.Array:
     """`jnp.asarray`, which is slow enough to skip where a large tree needs no change."""
     is_ready = isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type
     return leaf if is_ready else jnp.asarray(leaf).astype(dtype)
+
+
+@functools.cache
+def _working(dtypes: frozenset[Any]) -> np.dtype:
+    return wider(jnp.float32, *(d for d in dtypes if _is_a(d, jnp.inexact) and d.itemsize >= 4))
 
 
 @functools.cache

@@ -46,6 +46,10 @@ class Setting:
         with jax.numpy_dtype_promotion("standard"):
             return _scalar(f"The value of the schedule {self.name}", self.source(step), self.domain)
 
+    def at_start(self) -> Scalar:
+        """The value at step 0."""
+        return self(jnp.zeros((), jnp.int32)) if callable(self.source) else self.source
+
     def ahead(self, step: jax.Array) -> Scalar:
         """The value at the step after `step`."""
         return self(optax.safe_increment(step))
@@ -66,7 +70,7 @@ class Setting:
         if callable(self.source):
             # A schedule may pass through 1, as momentum at constant friction does at rate 0.
             domain = FRACTION if self.domain is DECAY else self.domain
-            _check(f"{self.name} at step 0", self(jnp.zeros((), jnp.int32)), domain)
+            _check(f"{self.name} at step 0", self.at_start(), domain)
 
 
 def setting(name: str, value: ScalarOrSchedule, domain: Domain = NON_NEGATIVE) -> Setting:

@@ -51,7 +51,7 @@ def create(block: Declaration, name: str, param: Any, matrix: Matrix | None) -> 
         return None
     dtype, value = _dtype(buffer, param), buffer.initial
     if isinstance(value, Setting):
-        value = value(jnp.zeros((), jnp.int32))
+        value = value.at_start()
     elif callable(value):
         value = _first_array(block, name, leaf, matrix).astype(dtype)
     if buffer.shape is None and not jnp.ndim(value):

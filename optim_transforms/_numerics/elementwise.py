@@ -1,9 +1,14 @@
 """Elementwise arithmetic that stays finite on finite input and never hides a NaN or infinity."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from optim_transforms._core.types import DType, Scalar
+
+# Outside `jit` such a function is one call, not one for each operation. Inside, it leaves no trace.
+_one_call = functools.partial(jax.jit, inline=True)
 
 
 def abs_square(x: jax.Array) -> jax.Array:
@@ -11,6 +16,7 @@ def abs_square(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
+@functools.partial(_one_call, static_argnums=1)
 def saturate(x: jax.Array, dtype: DType) -> jax.Array:
     """Clips `x`, infinities too, so that 256 of its squares fit in `dtype`: to ±2⁶⁰ in float32."""
     if jnp.iscomplexobj(x):
@@ -19,11 +25,13 @@ def saturate(x: jax.Array, dtype: DType) -> jax.Array:
     return jax.lax.clamp(x.dtype.type(-limit), x, x.dtype.type(limit))
 
 
+@functools.partial(_one_call, static_argnums=1)
 def bounded_square(x: jax.Array, dtype: DType) -> jax.Array:
     """|x|² of the saturated `x`; NaN for an infinity."""
     return abs_square(keep_non_finite(saturate(x, dtype), x))
 
 
+@_one_call
 def keep_non_finite(result: jax.Array, x: jax.Array) -> jax.Array:
     """`result`, with NaN wherever `x` is not finite."""
     return result + 0 * x
@@ -48,18 +56,24 @@ def moving_average(average: jax.Array, x: jax.Array, decay: Scalar) -> jax.Array
     return decay * average + (1 - decay) * x
 
 
-@jax.custom_jvp
+@_one_call
 def root(x: jax.Array) -> jax.Array:
     """√x, with derivative 0 at 0 in place of infinity."""
+    return _root(x)
+
+
+@jax.custom_jvp
+def _root(x: jax.Array) -> jax.Array:
     return jnp.sqrt(x)
 
 
-@root.defjvp
+@_root.defjvp
 def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     value = root(primals[0])
     return value, tangents[0] * divide(jnp.full_like(value, 0.5), value)
 
 
+@_one_call
 def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
     """x / divisor for a real divisor, and 0 where that is 0 and `x` is finite."""
     if jnp.iscomplexobj(x):
