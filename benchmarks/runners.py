@@ -53,8 +53,13 @@ def jax_runner(tx: Any, grads: Arrays, place: Callable[[Any], Any] = jnp.asarray
         state_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(held[1])),
         compile_seconds=compile_seconds,
         temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
-        collectives=len(_COLLECTIVE.findall(compiled.as_text())),
+        collectives=count_collectives(compiled.as_text()),
     )
+
+
+def count_collectives(text: str) -> int:
+    """The number of collectives in a compiled program."""
+    return len(_COLLECTIVE.findall(text))
 
 
 def torch_runner(name: str, options: dict[str, Any], grads: Arrays) -> Runner:

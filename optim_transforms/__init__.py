@@ -26,7 +26,7 @@ from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.states import OptimizerState
 from optim_transforms._engine.declaration import Buffer
 from optim_transforms._engine.optimizer import make_optimizer
-from optim_transforms._numerics.coefficients import polar_express
+from optim_transforms._numerics.coefficients import polar_express, zolotarev
 from optim_transforms._optimizers.adaptive import adagrad, adam, adamw, nadam, rmsprop
 from optim_transforms._optimizers.descent import (
     heavy_ball,
@@ -98,4 +98,5 @@ __all__ = [
     "stochastically_rounded",
     "sum_of_squares",
     "transfer_state",
+    "zolotarev",
 ]

@@ -92,6 +92,9 @@ OPTIMIZERS = {
     "adamw-bfloat16": Row(ot.adamw, ADAM | {"weight_decay": 0.1}, HALF, "adaptive rough"),
     "nadam": Row(ot.nadam, ADAM, {}, "adaptive"),
     "muon": Row(ot.muon, MUON, {}, "adaptive global"),
+    "muon-zolotarev": Row(
+        ot.muon, MUON, {"coefficients": ot.zolotarev(), "cautious": True}, "adaptive global"
+    ),
     "adamuon": Row(ot.adamuon, MUON | {"eps": 1e-3}, {}, "adaptive global"),
     "normuon": Row(ot.normuon, MUON | {"b2": 0.9, "eps": 1e-3}, {}, "adaptive global"),
     "natural_gradient": Row(

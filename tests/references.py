@@ -7,6 +7,7 @@ A setting is a number or a function of the number of steps taken.
 import itertools
 
 import numpy as np
+from scipy import special
 
 JORDAN = [(3.4445, -4.7750, 2.0315)] * 5
 
@@ -147,22 +148,48 @@ def adam(
         yield x
 
 
-def newton_schulz(matrix, table=JORDAN):
-    """By the singular values, not by the iteration."""
+def polynomial(table):
+    def function(s):
+        for a, b, c in table:
+            s = a * s + b * s**3 + c * s**5
+        return s
+
+    return function
+
+
+def zolotarev(poles, lower=1e-3):
+    """In the product form, with the scale found by search."""
+    m = 1 - lower**2
+    sn, cn, _, _ = special.ellipj(
+        np.arange(1, 2 * poles + 1) * special.ellipk(m) / (2 * poles + 1), m
+    )
+    c = lower**2 * sn**2 / cn**2
+
+    def unscaled(s):
+        return s * np.prod([(s**2 + c[j + 1]) / (s**2 + c[j]) for j in range(0, len(c), 2)], 0)
+
+    values = unscaled(np.geomspace(lower, 1, 1000))
+    return lambda s: unscaled(s) * 2 / (values.min() + values.max())
+
+
+def lifted(matrix, function):
     u, s, vt = np.linalg.svd(matrix, full_matrices=False)
-    s = s / np.linalg.norm(s)
-    for a, b, c in table:
-        s = a * s + b * s**3 + c * s**5
-    return (u * s) @ vt
+    return (u * function(s / np.linalg.norm(s))) @ vt
 
 
-def _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction):
+def newton_schulz(matrix, table=JORDAN):
+    """By the singular values, not by the iteration. `table` may also be a function of them."""
+    return lifted(matrix, table if callable(table) else polynomial(table))
+
+
+def _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction, cautious=False):
     m = 0
     for t in itertools.count():
         g, b = grad(x), at(momentum, t)
         m = b * m + (1 - b) * g
         d = direction(b * m + (1 - b) * g if nesterov else m, t)
-        x = x - at(rate, t) * (d + at(weight_decay, t) * x)
+        decayed = np.where(d * x >= 0, x, 0) if cautious else x
+        x = x - at(rate, t) * (d + at(weight_decay, t) * decayed)
         yield x
 
 
@@ -170,7 +197,17 @@ def _adam_rms(x):
     return 0.2 * np.sqrt(x.size) * x / np.linalg.norm(x)
 
 
-def muon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, width=False, table=JORDAN):
+def muon(
+    x,
+    grad,
+    rate,
+    momentum=0.95,
+    nesterov=True,
+    weight_decay=0.0,
+    width=False,
+    table=JORDAN,
+    cautious=False,
+):
     """For one matrix of shape (inputs, outputs)."""
     inputs, outputs = x.shape
     scale = np.sqrt(max(1, outputs / inputs)) if width else 0.2 * np.sqrt(max(inputs, outputs))
@@ -178,10 +215,20 @@ def muon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, width=Fa
     def direction(n, t):
         return scale * newton_schulz(n, table)
 
-    return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction)
+    return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction, cautious)
 
 
-def adamuon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, sign=True, eps=1e-8):
+def adamuon(
+    x,
+    grad,
+    rate,
+    momentum=0.95,
+    nesterov=True,
+    weight_decay=0.0,
+    sign=True,
+    eps=1e-8,
+    cautious=False,
+):
     v = 0
 
     def direction(n, t):
@@ -190,10 +237,12 @@ def adamuon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, sign=
         v = at(momentum, t) * v + (1 - at(momentum, t)) * square(o)
         return _adam_rms(o / (np.sqrt(v) + at(eps, t)))
 
-    return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction)
+    return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction, cautious)
 
 
-def normuon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, b2=0.95, eps=1e-8):
+def normuon(
+    x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, b2=0.95, eps=1e-8, cautious=False
+):
     v = 0
 
     def direction(n, t):
@@ -202,7 +251,7 @@ def normuon(x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, b2=0.
         v = at(b2, t) * v + (1 - at(b2, t)) * square(o).mean(axis=0)
         return _adam_rms(o / (np.sqrt(v) + at(eps, t)))
 
-    return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction)
+    return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction, cautious)
 
 
 def cautious_adamw(x, grad, rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0):

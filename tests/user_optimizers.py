@@ -24,8 +24,8 @@ def adabelief(learning_rate, b1=0.9, b2=0.999, eps=1e-16, eps_root=1e-16):
     def rule(g, mu, nu, step, b1, b2, eps, eps_root):
         mu = b1 * mu + (1 - b1) * g
         nu = b2 * nu + (1 - b2) * jnp.abs(g - mu) ** 2 + eps_root
-        divisor = jnp.sqrt(nu / (1 - b2 ** (step + 1)) + TINY) + eps
-        return mu / (1 - b1 ** (step + 1)) / divisor, {"mu": mu, "nu": nu}
+        divisor = jnp.sqrt(nu / (1 - b2 ** (step + 1.0)) + TINY) + eps
+        return mu / (1 - b1 ** (step + 1.0)) / divisor, {"mu": mu, "nu": nu}
 
     buffers = {"mu": ot.Buffer(), "nu": ot.Buffer(squares=True)}
     settings = {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
@@ -34,10 +34,10 @@ def adabelief(learning_rate, b1=0.9, b2=0.999, eps=1e-16, eps_root=1e-16):
 
 def cautious_adamw(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0, dtype=None):
     def rule(g, mu, nu, step, store, b1, b2, eps):
-        m = store("mu", mu + (1 - b1) * (g - mu)) / (1 - b1 ** (step + 1))
-        v = store("nu", nu + (1 - b2) * (jnp.abs(g) ** 2 - nu)) / (1 - b2 ** (step + 1))
+        m = store("mu", mu + (1 - b1) * (g - mu)) / (1 - b1 ** (step + 1.0))
+        v = store("nu", nu + (1 - b2) * (jnp.abs(g) ** 2 - nu)) / (1 - b2 ** (step + 1.0))
         agrees = (jnp.real(jnp.sign(m) * jnp.conj(g)) > 0).astype(v.dtype)
-        return m / (jnp.sqrt(v + TINY) + eps) * agrees / jnp.fmax(agrees.mean(), 1e-3), {}
+        return m / (jnp.sqrt(v + TINY) + eps) * agrees / jnp.fmax(agrees.mean(), 1e-3) + 0 * g, {}
 
     buffers = {"mu": ot.Buffer(dtype=dtype), "nu": ot.Buffer(squares=True, dtype=dtype)}
     block = ot.leafwise(rule, buffers, {"b1": b1, "b2": b2, "eps": eps})
@@ -47,7 +47,7 @@ def cautious_adamw(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0, 
 def ademamix(learning_rate, b1=0.9, b2=0.999, b3=0.9999, alpha=5.0, eps=1e-8):
     def mix(g, m1, m2, step, b1, b3, alpha):
         m1, m2 = b1 * m1 + (1 - b1) * g, b3 * m2 + (1 - b3) * g
-        return m1 / (1 - b1 ** (step + 1)) + alpha * m2, {"m1": m1, "m2": m2}
+        return m1 / (1 - b1 ** (step + 1.0)) + alpha * m2, {"m1": m1, "m2": m2}
 
     buffers, settings = {"m1": ot.Buffer(), "m2": ot.Buffer()}, {"b1": b1, "b3": b3, "alpha": alpha}
     v_hat = optax.chain(ot.second_moment(b2), ot.bias_correction(b2))
@@ -76,9 +76,11 @@ def row_muon(learning_rate, momentum=0.95, shrink=0.0, matrices=None):
     def unit_rows(u):
         return 0.2 * u / jnp.sqrt(jnp.mean(jnp.abs(u) ** 2, 1, keepdims=True) + 1e-12)
 
+    average = ot.first_moment(momentum, nesterov=True)
+
     def on_matrices(found):
         blocks = ot.orthogonalize(matrices=found), ot.matrixwise(unit_rows, matrices=found)
-        return optax.chain(ot.first_moment(momentum, nesterov=True), *blocks)
+        return optax.chain(average, *blocks)
 
     routed = ot.route(on_matrices, ot.scale_by_adam(), matrices=matrices)
     return ot.make_optimizer(learning_rate, routed, then=[ot.decoupled_weight_decay(shrink)])

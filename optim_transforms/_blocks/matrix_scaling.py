@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optim_transforms._core import checks
 from optim_transforms._core.matrix import Matrix
-from optim_transforms._core.settings import Setting
+from optim_transforms._core.settings import Setting, cast, number
 from optim_transforms._core.states import SecondMomentState
 from optim_transforms._core.types import Scalar, Transformation
 from optim_transforms._engine import sharding
@@ -29,11 +30,19 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 }
 
 
+def checked_scaling(scaling: Any) -> Callable[[int, int], Scalar]:
+    """The function that a user's `scaling` is or names."""
+    if not callable(scaling):
+        checks.choice("scaling", scaling, SCALINGS)
+        return SCALINGS[scaling]
+    return lambda *sides: number(f"scaling{sides}", scaling(*sides))
+
+
 def scale_by_shape(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
     """Multiplies each matrix by `factor(inputs, outputs)`."""
 
     def scale(x: jax.Array, matrix: Matrix) -> jax.Array:
-        return factor(*axes.sides(matrix, x.shape)) * x
+        return cast(factor(*axes.sides(matrix, x.shape)), x.dtype) * x if x.size else x
 
     return build(Declaration(scale, routing=lambda _: found))
 

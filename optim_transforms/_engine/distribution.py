@@ -1,11 +1,26 @@
-"""Runs a rule on many matrices at once, dealing whole matrices out to the devices."""
+"""Runs a rule on whole matrices: dealt out to the devices, and in rounds that bound the memory.
+
+A device must hold a whole matrix to work on it, so each leaf is copied into a stack, exchanged,
+and copied back. Doing that for all leaves at once takes more memory than the model. Instead:
+
+1. Leaves of one shape are joined, so that they share one exchange, but only up to the size of a
+   round: an eighth of the model, and at least 64 MB a device. Each round is one more copy of the
+   rule to compile, which is why they are no smaller.
+2. A large stack of layers or experts goes alone. If it is sharded by its batch axis already, it
+   does not move.
+3. Each round waits for the one before it, so that XLA reuses the memory. The blocks before and
+   after the rule fuse into the rounds.
+
+Auto axes have no sharding to read while tracing, so all of this is planned from shapes.
+"""
 
 import collections
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +33,21 @@ from optim_transforms._engine.leaves import Leaf
 from optim_transforms._routing import axes as layouts
 
 Values = dict[str, jax.Array]
+Iterate = Callable[[jax.Array, Values], jax.Array]
 
+LEAST_ROUND_BYTES = 64 * 2**20
+_ROUNDS = 8
 # A stack is padded to at most this many times its size. Beyond that, moving and holding the
 # padding would cost more than the work that it spreads.
 _MOST_PADDING = 8
+_FREE = PartitionSpec.UNCONSTRAINED
+
+
+class _Part(NamedTuple):
+    """Some leaves, by index, that go through the rule together."""
+
+    indices: tuple[int, ...]
+    is_alone: bool
 
 
 def map_stacks(
@@ -33,68 +59,156 @@ def map_stacks(
     """`rule(stack, **values)` on every matrix of every leaf. A result is sharded as its leaf."""
     scalars = {name: jnp.asarray(value, float) for name, value in values.items()}
     matrices = tuple(routing[leaf.name] for leaf in leaves)
-    return _map_stacks([leaf.update for leaf in leaves], scalars, matrices, rule)
+    arrays = [leaf.update for leaf in leaves]
+    return _run(arrays, scalars, matrices, rule, _plan(leaves, matrices))
 
 
-@functools.partial(jax.jit, static_argnames=("matrices", "rule"))
-def _map_stacks(
-    arrays: Sequence[jax.Array], values: Values, matrices: tuple[Matrix, ...], rule: Any
+def _plan(leaves: Sequence[Leaf], matrices: Sequence[Matrix]) -> tuple[tuple[_Part, ...], ...]:
+    """The rounds, and the parts of each."""
+    mesh = sharding.mesh_of([leaf.update for leaf in leaves])
+    lengths = [mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes)] if mesh else []
+    devices, sizes = math.prod(lengths), [x.update.size * x.update.dtype.itemsize for x in leaves]
+    limit = max(LEAST_ROUND_BYTES * devices, sum(sizes) // _ROUNDS)
+    # On two mesh axes, a query and an output of one shape are often sharded in opposite ways, and
+    # joining them would gather both. A path without its digits tells such leaves apart.
+    by_role = sum(sizes) > limit and sum(length > 1 for length in lengths) > 1
+
+    parts, groups = [], collections.defaultdict(list)
+    for index, (leaf, matrix) in enumerate(zip(leaves, matrices, strict=True)):
+        if sizes[index] and _goes_alone(leaf.update, matrix, sizes[index]):
+            parts.append(_Part((index,), is_alone=True))
+        elif sizes[index]:
+            role = re.sub(r"\d", "", leaf.name) if by_role else None
+            groups[layouts.sides(matrix, leaf.update.shape), leaf.update.dtype, role].append(index)
+    for members in groups.values():
+        # A multiple of the devices, so that only the last part needs padding.
+        count = math.ceil(sum(sizes[index] for index in members) / limit)
+        length = devices * math.ceil(len(members) / count / devices)
+        starts = range(0, len(members), length)
+        parts += [_Part(tuple(members[at : at + length]), is_alone=False) for at in starts]
+    return tuple((part,) for part in parts) if sum(sizes) > limit else (tuple(parts),)
+
+
+def _goes_alone(array: jax.Array, matrix: Matrix, size: int) -> bool:
+    batch = [axis for axis in layouts.batch_axes(matrix, array.ndim) if array.shape[axis] > 1]
+    explicit = dict(enumerate(jax.typeof(array).sharding.spec))
+    return bool(batch) and (size >= LEAST_ROUND_BYTES or any(map(explicit.get, batch)))
+
+
+@functools.partial(jax.jit, static_argnames=("matrices", "rule", "rounds"))
+def _run(
+    arrays: Sequence[jax.Array],
+    values: Values,
+    matrices: tuple[Matrix, ...],
+    rule: Any,
+    rounds: tuple[tuple[_Part, ...], ...],
 ) -> list[jax.Array]:
-    def by_shape(arrays: Sequence[jax.Array], values: Values) -> list[jax.Array]:
-        groups = collections.defaultdict(list)
-        for index, (array, matrix) in enumerate(zip(arrays, matrices, strict=True)):
-            if array.size:
-                groups[layouts.sides(matrix, array.shape), array.dtype].append(index)
-        results = list(arrays)
-        for indices in groups.values():
-            stacks = [layouts.to_stack(arrays[index], matrices[index]) for index in indices]
-            done = _spread(stacks, values, rule)
-            for index, stack in zip(indices, done, strict=True):
-                results[index] = layouts.from_stack(stack, matrices[index], arrays[index].shape)
+    # Rounds of one shape share their tracing and lowering.
+    iterate = jax.jit(lambda stack, values: rule(stack, **values))
+
+    def in_rounds(arrays: Sequence[jax.Array], values: Values) -> list[jax.Array]:
+        results, never = list(arrays), None
+        for parts in rounds:
+            for indices, is_alone in parts:
+                stacks = [layouts.to_stack(_after(never, arrays[i]), matrices[i]) for i in indices]
+                done = (_alone if is_alone else _joined)(stacks, values, iterate)
+                for i, stack in zip(indices, done, strict=True):
+                    results[i] = layouts.from_stack(stack, matrices[i], arrays[i].shape)
+            if parts is not rounds[-1]:
+                never = _false_once_ready(done[-1])
         return results
 
-    return sharding.with_free_layout(by_shape, arrays)(arrays, values)
+    return sharding.with_free_layout(in_rounds, arrays)(arrays, values)
 
 
-def _spread(stacks: list[jax.Array], values: Values, rule: Any) -> Sequence[jax.Array]:
+def _false_once_ready(stack: jax.Array) -> jax.Array:
+    """False, but only when `stack` has been computed.
+
+    XLA cannot see through the loop. It would fold a comparison away, or fuse it into the next round
+    and keep `stack` alive for that, and on a CPU it ignores `optimization_barrier`.
+    """
+    flag = jnp.isnan(jax.lax.stop_gradient(stack[0, 0, 0]))
+    return jax.lax.while_loop(lambda flag: flag, jnp.logical_not, flag)
+
+
+def _after(never: jax.Array | None, array: jax.Array) -> jax.Array:
+    if never is None:
+        return array
+    waiting = jnp.where(never, 0, array)
+    # Inside a user's shard_map, a leaf that all devices share must not come to vary among them.
+    return waiting if jax.typeof(waiting) == jax.typeof(array) else array
+
+
+def _joined(stacks: list[jax.Array], values: Values, iterate: Iterate) -> Sequence[jax.Array]:
     """Joins stacks of one shape, so that there is one exchange in and one out for all of them."""
     sizes = [len(stack) for stack in stacks]
-
-    def iterate(stack: jax.Array, values: Values) -> jax.Array:
-        return rule(stack, **values)
-
     mesh = sharding.mesh_of(stacks)
     if mesh is None:
         return jax.lax.split(iterate(jnp.concatenate(stacks), values), sizes)
 
     axes = _axes_to_use(mesh, sum(sizes))
     padding = -sum(sizes) % math.prod(mesh.shape[axis] for axis in axes)
-    spec = PartitionSpec(axes or None)
-    on_devices = jax.shard_map(
+    joined = jnp.pad(jnp.concatenate(stacks), ((0, padding), (0, 0), (0, 0)))
+    # The stack is joined and cut while its first axis is whole, or each array would cost a
+    # collective. It is dealt out one mesh axis at a time, or XLA would gather all of it.
+    stages = [PartitionSpec(axes[:n] or None, _FREE, _FREE) for n in range(max(len(axes), 1))]
+    for stage in stages:
+        joined = sharding.constrain(joined, mesh, stage)
+    done = _on_devices(iterate, mesh, PartitionSpec(axes or None))(joined, values)
+    for stage in stages[::-1]:
+        done = sharding.constrain(done, mesh, stage)
+    return jax.lax.split(done, [*sizes, padding])[:-1]
+
+
+def _alone(stacks: list[jax.Array], values: Values, iterate: Iterate) -> Sequence[jax.Array]:
+    """Gives the stack an axis for each mesh axis, so that a share that is in place stays there."""
+    (stack,), mesh = stacks, sharding.mesh_of(stacks)
+    if mesh is None:
+        return [iterate(stack, values)]
+
+    count, *sides = stack.shape
+    axes = _axes_to_use(mesh, count)[::-1]
+    grid = [mesh.shape[axis] for axis in axes]
+    # Each run of matrices that a device may hold already is padded on its own.
+    runs = math.gcd(count, math.prod(grid))
+    padding = -count % math.prod(grid) // runs
+    padded = jnp.pad(stack.reshape(runs, -1, *sides), ((0, 0), (0, padding), (0, 0), (0, 0)))
+    dealt = padded.reshape(*grid, -1, *sides)
+
+    def on_share(share: jax.Array, values: Values) -> jax.Array:
+        return iterate(share.reshape(-1, *sides), values).reshape(share.shape)
+
+    # One mesh axis moves at a time, the last first.
+    stages = [
+        PartitionSpec(*[_FREE] * n, *axes[n:], _FREE, _FREE, _FREE) for n in range(len(axes), 0, -1)
+    ]
+    for stage in stages:
+        dealt = _fence(sharding.constrain(dealt, mesh, stage))
+    done = _on_devices(on_share, mesh, PartitionSpec(*axes))(dealt, values)
+    for stage in stages[::-1]:
+        done = sharding.constrain(_fence(done), mesh, stage)
+    return [done.reshape(padded.shape)[:, : count // runs].reshape(stack.shape)]
+
+
+def _fence(array: jax.Array) -> jax.Array:
+    """`array`, through a reduction, which shardings cross last.
+
+    So the free axes of a stage follow the parameter, not the stage after it. A sum over an axis of
+    length 1 would do on a CPU, but the compilers for GPUs and TPUs remove it too early.
+    """
+    if jnp.iscomplexobj(array):
+        return jax.lax.complex(_fence(array.real), _fence(array.imag))
+    return jnp.broadcast_to(array, (2, *array.shape)).max(0)
+
+
+def _on_devices(iterate: Iterate, mesh: AbstractMesh, spec: PartitionSpec) -> Iterate:
+    return jax.shard_map(
         iterate,
         mesh=mesh,
         in_specs=(spec, PartitionSpec()),
         out_specs=spec,
         axis_names=frozenset(mesh.auto_axes),
     )
-    joined = jnp.pad(jnp.concatenate(stacks), ((0, padding), (0, 0), (0, 0)))
-    # The stack is joined and cut while its first axis is whole, or each array would cost a
-    # collective. It is dealt out one mesh axis at a time, or XLA would gather all of it.
-    stages = [axes[:length] for length in range(max(len(axes), 1))]
-    done = _shard_stack_axis(
-        on_devices(_shard_stack_axis(joined, mesh, stages), values), mesh, stages[::-1]
-    )
-    return jax.lax.split(done, [*sizes, padding])[:-1]
-
-
-def _shard_stack_axis(
-    stack: jax.Array, mesh: AbstractMesh, stages: list[tuple[str, ...]]
-) -> jax.Array:
-    """Shards the stack's first axis over each of `stages` in turn, and leaves the others free."""
-    for axes in stages:
-        spec = PartitionSpec(axes or None, *[PartitionSpec.UNCONSTRAINED] * 2)
-        stack = sharding.constrain(stack, mesh, spec)
-    return stack
 
 
 def _axes_to_use(mesh: AbstractMesh, count: int) -> tuple[str, ...]:

@@ -23,13 +23,14 @@ def transformation(
     def init(params: PyTree) -> Any:
         for setting in settings:
             setting.check_start()
-        params = read_refs(params)
+        params = sharding.summed(read_refs(params))
         return sharding.place(init_rule(params), params)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, Any]:
-        return update_rule(read_refs(updates), state, read_refs(params), extra)
+        updates, params = sharding.summed(read_refs((updates, params)))
+        return update_rule(updates, state, params, extra)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

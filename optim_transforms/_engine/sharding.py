@@ -21,6 +21,23 @@ def mesh_of(tree: PyTree) -> AbstractMesh | None:
     return None
 
 
+def summed(tree: PyTree) -> PyTree:
+    """`tree` in plain shardings: an `unreduced` gradient, a part on each device, is added up."""
+
+    def is_marked(leaf: Any) -> bool:
+        spec = jax.typeof(leaf).sharding.spec if isinstance(leaf, jax.Array) else None
+        return spec is not None and bool(spec.unreduced or spec.reduced)
+
+    def add_up(leaf: jax.Array) -> jax.Array:
+        given = (jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf).sharding
+        plain = given.spec.update(unreduced=frozenset(), reduced=frozenset())
+        return jax.sharding.reshard(leaf, given.update(spec=plain))
+
+    if not any(map(is_marked, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(lambda leaf: add_up(leaf) if is_marked(leaf) else leaf, tree)
+
+
 def like(array: jax.Array, reference: Any) -> jax.Array:
     """`array`, sharded as `reference`, which has the same shape."""
     mesh = mesh_of(reference)

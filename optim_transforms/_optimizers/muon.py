@@ -17,7 +17,7 @@ from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
 from optim_transforms._engine.optimizer import optimizer_with_rate_inside
-from optim_transforms._numerics.coefficients import as_table
+from optim_transforms._numerics.coefficients import checked
 from optim_transforms._routing.find import Routing
 
 
@@ -27,11 +27,12 @@ def muon(
     *,
     nesterov: bool = True,
     weight_decay: ScalarOrSchedule = 0.0,
-    scaling: str = "match_adamw",
+    scaling: str | Callable[[int, int], float] = "match_adamw",
     coefficients: Any = None,
     matrices: Routing | None = None,
     fallback: AnyTransformation | None = None,
     mu_dtype: DType | None = None,
+    cautious: bool = False,
 ) -> Transformation:
     """Muon: momentum, orthogonalized, for the hidden matrices; another optimizer for the rest.
 
@@ -44,12 +45,14 @@ def muon(
         nesterov: Without it, N = M.
         weight_decay: λ, for the matrices only.
         scaling: `"match_adamw"` sets s = 0.2 √max(inputs, outputs), so that AdamW's η and λ carry
-            over. `"width"` sets s = √max(1, outputs/inputs), as Jordan does.
-        coefficients: The table for `orthogonalize`.
+            over. `"width"` sets s = √max(1, outputs/inputs), as Jordan does. A function
+            `scaling(inputs, outputs)` gives s itself.
+        coefficients: As for `orthogonalize`. `zolotarev()` is the fastest on a CPU.
         matrices: Overrides for `find_matrices`.
         fallback: A complete optimizer for the other leaves. The default is Adam with the same
             rate, b1 0.9, b2 0.95 and no decay.
         mu_dtype: The dtype of M, and of the default fallback's first moment.
+        cautious: Decay only the entries that the step shrinks anyway, as `add_decayed_weights` can.
 
     Examples:
         >>> params = {"kernel": jnp.zeros((25, 25)), "bias": jnp.zeros(25)}
@@ -59,12 +62,12 @@ def muon(
         >>> print(f"{updates['kernel'][0, 0]:.1f} {updates['bias'][0]:.1f}")
         -0.7 -1.0
     """
-    checks.choice("scaling", scaling, matrix_scaling.SCALINGS)
+    factor = matrix_scaling.checked_scaling(scaling)
     return _muon_family(
         learning_rate,
         _momentum(momentum, nesterov, mu_dtype),
-        lambda found: [matrix_scaling.scale_by_shape(found, matrix_scaling.SCALINGS[scaling])],
-        weight_decay=weight_decay,
+        lambda found: [matrix_scaling.scale_by_shape(found, factor)],
+        decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
         matrices=matrices,
         fallback=_fallback(fallback, learning_rate, mu_dtype),
@@ -84,6 +87,7 @@ def adamuon(
     sign: bool = True,
     eps: ScalarOrSchedule = 1e-8,
     nu_dtype: DType | None = None,
+    cautious: bool = False,
 ) -> Transformation:
     """AdaMuon: `muon` with a second moment for each entry of the orthogonalized update.
 
@@ -111,7 +115,7 @@ def adamuon(
             _momentum(decay, nesterov, mu_dtype), scale_by_sign() if sign else optax.identity()
         ),
         lambda found: [by_entry, matrix_scaling.scale_to_adam_rms(found)],
-        weight_decay=weight_decay,
+        decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
         matrices=matrices,
         fallback=_fallback(fallback, learning_rate, mu_dtype, nu_dtype),
@@ -130,6 +134,7 @@ def normuon(
     mu_dtype: DType | None = None,
     b2: ScalarOrSchedule = 0.95,
     eps: ScalarOrSchedule = 1e-8,
+    cautious: bool = False,
 ) -> Transformation:
     """NorMuon: `muon` with one second moment for each output neuron, at almost no extra memory.
 
@@ -157,7 +162,7 @@ def normuon(
         learning_rate,
         _momentum(momentum, nesterov, mu_dtype),
         by_neuron,
-        weight_decay=weight_decay,
+        decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
         matrices=matrices,
         fallback=_fallback(fallback, learning_rate, mu_dtype),
@@ -169,18 +174,17 @@ def _muon_family(
     before: AnyTransformation,
     after: Callable[[Routing], Sequence[AnyTransformation]],
     *,
-    weight_decay: ScalarOrSchedule,
+    decay: Transformation,
     coefficients: Any,
     matrices: Routing | None,
     fallback: AnyTransformation,
 ) -> Transformation:
-    rate, table = setting("learning_rate", learning_rate), as_table("coefficients", coefficients)
-    decay = add_decayed_weights(weight_decay)
+    rate, function = setting("learning_rate", learning_rate), checked("coefficients", coefficients)
 
     def for_matrices(found: Routing) -> Transformation:
         return optax.chain(
             before,
-            orthogonalize_routed(lambda _: found, table),
+            orthogonalize_routed(lambda _: found, function),
             *after(found),
             decay,
             scale_by_rate(rate),

@@ -23,6 +23,9 @@ CONTENDERS = {
     "adamw": Contender("AdamW", partial(ot.adamw, b2=0.95, weight_decay=0.1), 0.004),
     "nadam": Contender("NAdam", partial(ot.nadam, b2=0.95), 0.004),
     "muon": Contender("Muon", partial(ot.muon, weight_decay=0.1), 0.016),
+    "zolotarev": Contender(
+        "Muon, Zolotarev", partial(ot.muon, weight_decay=0.1, coefficients=ot.zolotarev()), 0.016
+    ),
     "adamuon": Contender("AdaMuon", partial(ot.adamuon, weight_decay=0.1), 0.008),
     "normuon": Contender("NorMuon", partial(ot.normuon, weight_decay=0.1), 0.008),
 }

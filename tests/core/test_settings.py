@@ -85,6 +85,11 @@ def test_buffer_dtypes(argument):
         (lambda: ot.muon(0.1, fallback=ot.adam), "fallback must be a Gradient"),
         (lambda: ot.muon(0.1, coefficients=(3.4, -4.7, 2.0)), "coefficients must be rows"),
         (lambda: ot.muon(0.1, matrices={"w": (0, 1)}), "matrices must map"),
+        (
+            lambda: first_update(ot.muon(0.1, scaling=lambda *_: -1), *[jnp.ones((2, 3))] * 2),
+            r"scaling\(2, 3\) must be",
+        ),
+        (lambda: ot.normuon(0.1, cautious="yes"), "cautious must be"),
         (lambda: ot.parallel(jnp.add), "at least one"),
         (lambda: ot.Matrix(0, 1), "inputs must be a tuple"),
         (lambda: ot.Matrix((0,), (1,), 0), "blocks must be"),

@@ -1,5 +1,6 @@
 """Many devices, simulated on the CPU."""
 
+import functools
 import re
 
 import chex
@@ -205,3 +206,21 @@ def test_a_transferred_state_takes_the_parameters_sharding(kind):
     sharded = place(params, grid(kind), P("x"))
     state = ot.transfer_state(tx.init(params), tx, sharded)
     assert_sharded_alike(state, tx.init(sharded))
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "accumulate", "leafwise-adadelta"])
+def test_an_unreduced_gradient_is_summed(name):
+    tx, mesh = (OPTIMIZERS | WRAPPERS)[name].build(), grid(AxisType.Explicit)
+    w, x, y = normal(0, 4, 6), normal(1, 8, 4), normal(2, 8, 6)
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def two_steps(w, x, y, spec):
+        g = jnp.einsum("bi,bo->io", x, y, out_sharding=spec)
+        return tx.update(g, tx.update(g, tx.init(w), w)[1], w)[0]
+
+    expected = two_steps(w, x, y, None)
+    with jax.set_mesh(mesh):
+        w, x, y = place((w, x, y), mesh, (P(None, "y"), P("x"), P("x", "y")))
+        updates = two_steps(w, x, y, P(None, "y", unreduced={"x"}))
+    assert_sharded_alike(updates, w)
+    np.testing.assert_allclose(updates, expected, atol=1e-4)

@@ -1,6 +1,5 @@
 """The Newton-Schulz iteration on each platform's path, its tables, and the layouts of matrices."""
 
-import functools
 import re
 
 import chex
@@ -13,46 +12,21 @@ import pytest
 from hypothesis import strategies as st
 
 import optim_transforms as ot
-from optim_transforms._numerics import newton_schulz
+from optim_transforms._numerics import newton_schulz, polar, products
 from tests import references as ref
-from tests.helpers import constant, first_update, normal, relative_error
+from tests.helpers import constant, first_update, normal
+from tests.numerics.spectra import error_on_ones, worst_error
 
 TABLES = {"jordan": tuple(ref.JORDAN), "polar_express": ot.polar_express()}
-SPECTRA = {
-    "five decades": lambda n: np.logspace(0, -5, n),
-    "rank 1": lambda n: np.ones(1),
-    "rank 3": lambda n: np.array([1.0, 0.5, 0.1]),
-    "flat": np.ones,
-}
-
-
-@functools.cache
-def bases(shape):
-    rng = np.random.default_rng(0)
-    return [np.linalg.qr(rng.standard_normal((side, min(shape))))[0] for side in shape]
-
-
-def through(table, x):
-    for a, b, c in table:
-        x = a * x + b * x**3 + c * x**5
-    return x
-
-
-def worst_error(iterate, shape, table):
-    (u, v), errors = bases(shape), []
-    for spectrum in SPECTRA.values():
-        s = spectrum(min(shape))
-        u_, vt = u[:, : len(s)], v[:, : len(s)].T
-        actual = iterate(jnp.asarray((u_ * s) @ vt, jnp.float32))
-        errors.append(relative_error(actual, (u_ * through(table, s / np.linalg.norm(s))) @ vt))
-    return max(errors)
 
 
 @pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
 @pytest.mark.parametrize("shape", [(16, 64), (300, 601), (512, 512), (2048, 512)])
 def test_float32_is_close_to_float64(shape, table):
     tx = ot.orthogonalize(coefficients=table)
-    assert worst_error(jax.jit(lambda g: tx.update(g, tx.init(g))[0]), shape, table) < 2e-3
+    lift = jax.jit(lambda g: tx.update(g, tx.init(g))[0])
+    assert worst_error(lift, shape, ref.polynomial(table)) < 2e-3
+    assert error_on_ones(lift, shape, ref.polynomial(table)) < 1.5e-2
 
 
 def three_passes(left, right):
@@ -67,13 +41,11 @@ def three_passes(left, right):
 
 
 @pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
-@pytest.mark.parametrize("shape", [(16, 64), (256, 256), (1024, 256)])
-@pytest.mark.parametrize(
-    "product", [newton_schulz.float16_product, three_passes], ids=["gpu", "tpu"]
-)
+@pytest.mark.parametrize("shape", [(16, 64), (256, 256), (256, 1024)])
+@pytest.mark.parametrize("product", [products.float16, three_passes], ids=["gpu", "tpu"])
 def test_the_accelerators_arithmetic_is_close_to_float64(product, shape, table):
-    iterate = jax.jit(lambda g: newton_schulz.on_accelerator(g[None], None, table, product)[0])
-    assert worst_error(iterate, shape, table) < 2e-2
+    iterate = jax.jit(lambda g: newton_schulz.plain(g / jnp.linalg.norm(g), table, product))
+    assert worst_error(iterate, shape, ref.polynomial(table)) < 2e-2
 
 
 def test_a_long_table_restarts_and_converges():
@@ -89,9 +61,9 @@ def test_each_platform_gets_its_path_with_every_precision_stated(platform, opera
     tx, g = ot.orthogonalize(), jnp.ones((8, 32))
     with jax.default_matmul_precision("bfloat16" if platform == "cpu" else "highest"):
         exported = jax.export.export(jax.jit(tx.update), platforms=[platform])(g, tx.init(g))
-    products = re.findall(r"stablehlo.dot_general.*", exported.mlir_module())
-    assert products
-    for product in products:
+    found = re.findall(r"stablehlo.dot_general.*", exported.mlir_module())
+    assert found
+    for product in found:
         assert re.findall(r"x(b?f\d+)>", product) == [operand, operand, "f32"]
         assert set(re.findall(r"HIGHEST|HIGH|DEFAULT", product) or ["DEFAULT"]) == {precision}
 
@@ -104,7 +76,7 @@ def test_polar_express_is_derived_right():
     np.testing.assert_allclose(
         table[-1], (2.3465413258596377, -1.7097828382687081, 0.42323551169305323), 1e-9
     )
-    image = through(table, np.geomspace(1e-3, 1, 10_000))
+    image = ref.polynomial(table)(np.geomspace(1e-3, 1, 10_000))
     assert (image.min(), image.max()) == pytest.approx((0.859, 1.141), abs=1e-3)
     assert np.isfinite(ot.polar_express(40)).all()
 
@@ -147,8 +119,29 @@ def test_each_matrix_of_a_leaf_is_treated_on_its_own(x64, name, shape, matrix, a
 
 
 def test_the_iteration_is_traced_once_for_each_shape():
-    def products(layers):
+    def count(layers):
         params, tx = [jnp.ones((8, 32)), jnp.ones((8, 8))] * layers, ot.muon(0.1)
         return jax.jit(tx.update).lower(params, tx.init(params)).as_text().count("dot_general")
 
-    assert products(12) == products(2)
+    assert count(12) == count(2)
+
+
+@pytest.mark.parametrize(
+    "table", [[(100.0, 0, 0), (0.01, 0, 0)], [(1e-6, 0, 0), (1e6, -1e17, 0)], [(1.0, 5000, -5000)]]
+)
+def test_a_table_that_leaves_float16s_range_gets_float32_on_a_gpu(table):
+    tx, g = ot.orthogonalize(coefficients=table), jnp.ones((8, 32))
+    exported = jax.export.export(jax.jit(tx.update), platforms=["cuda"])(g, tx.init(g))
+    found = re.findall(r"stablehlo.dot_general.*", exported.mlir_module())
+    assert found
+    assert all("HIGHEST" in product and "f16" not in product for product in found)
+
+
+def test_the_usual_tables_suit_float16():
+    assert all(map(newton_schulz.suits_float16, [*TABLES.values(), ot.polar_express(12)]))
+
+
+@pytest.mark.parametrize("most", [0, 2, 3, 7, 9])
+def test_pieces_treat_each_matrix_once(most):
+    stack = normal(0, 7, 2, 2)
+    np.testing.assert_array_equal(polar.in_pieces(lambda x: 2 * x, stack, 16 * most), 2 * stack)

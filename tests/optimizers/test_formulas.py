@@ -84,6 +84,20 @@ CASES = {
         ref.muon,
         {"table": ot.polar_express()},
     ),
+    "muon zolotarev": (
+        lambda rate: ot.muon(rate, coefficients=ot.zolotarev()),
+        ref.muon,
+        {"table": ref.zolotarev(2)},
+    ),
+    "muon cautious, own scaling": (
+        lambda rate: ot.muon(
+            rate, scaling=lambda i, o: (o / i) ** 0.5, weight_decay=0.5, cautious=True
+        ),
+        ref.muon,
+        {"width": True, "weight_decay": 0.5, "cautious": True},
+    ),
+    "adamuon cautious": same(ot.adamuon, ref.adamuon, weight_decay=0.5, cautious=True),
+    "normuon cautious": same(ot.normuon, ref.normuon, weight_decay=0.5, cautious=True),
     "adamuon": same(ot.adamuon, ref.adamuon, weight_decay=0.1),
     "adamuon unsigned": same(ot.adamuon, ref.adamuon, sign=False, momentum=MOMENTUM, eps=SMALL),
     "normuon": same(ot.normuon, ref.normuon, b2=B2, weight_decay=0.1),
