@@ -30,11 +30,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.experimental import topologies
-from jax.sharding import AxisType, SingleDeviceSharding
+from jax.sharding import AxisType
 
 import optim_transforms as ot
 from benchmarks import report
-from benchmarks.layouts import LAYOUTS, Model, compile_step, optax_muon
+from benchmarks.layouts import LAYOUTS, Model, compile_step, only_on, optax_muon
 
 PACKAGES = {"h100": "jax_cuda12_plugin", "tpu": "libtpu"}
 H100 = """
@@ -95,7 +95,7 @@ def natural_gradient(devices: list[Any]) -> dict[str, Any]:
         return jnp.tanh(x @ params["hidden"]) @ params["head"]
 
     def array(*shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, "float32", sharding=SingleDeviceSharding(devices[0]))
+        return jax.ShapeDtypeStruct(shape, "float32", sharding=only_on(devices[0]))
 
     tx = ot.natural_gradient(1.0, model, "categorical", solver="cg")
     params = {"hidden": array(784, 1024), "head": array(1024, 10)}

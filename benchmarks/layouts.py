@@ -14,6 +14,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from benchmarks.runners import count_collectives
 
 
+def only_on(device: Any) -> Any:
+    """The sharding for one device and no mesh. The first CPU is the default, and needs none."""
+    return None if device.platform == "cpu" else jax.sharding.make_single_device_sharding(device)
+
+
 class Model(NamedTuple):
     """The matrices of a Llama, or with `experts` the MLPs of that many experts in each layer."""
 
@@ -56,7 +61,7 @@ class Layout(NamedTuple):
             if self.opposite and name in ("o", "down"):
                 spec = (*spec[:-2], spec[-1], spec[-2])
             place = NamedSharding(mesh, PartitionSpec(*spec))
-            place = place if grid.size > 1 else jax.sharding.SingleDeviceSharding(devices[0])
+            place = place if grid.size > 1 else only_on(devices[0])
             return jax.ShapeDtypeStruct(shape, "float32", sharding=place)
 
         shapes = model.matrices().items()
@@ -116,7 +121,7 @@ def compile_step(tx: Any, params: dict[str, Any], **extra: Any) -> Compiled:
         return optax.apply_updates(params, updates), state
 
     state = jax.tree.map_with_path(placed, jax.eval_shape(tx.init, params))
-    places = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
+    places = jax.tree.map(lambda leaf: leaf.sharding, (params, state)) if some else None
     start = time.perf_counter()
     jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=places)
     compiled = jitted.lower(params, state, params, extra).compile()

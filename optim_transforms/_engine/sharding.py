@@ -29,7 +29,7 @@ def summed(tree: PyTree) -> PyTree:
         return spec is not None and bool(spec.unreduced or spec.reduced)
 
     def add_up(leaf: jax.Array) -> jax.Array:
-        given = (jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf).sharding
+        given: Any = (jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf).sharding
         plain = given.spec.update(unreduced=frozenset(), reduced=frozenset())
         return jax.sharding.reshard(leaf, given.update(spec=plain))
 

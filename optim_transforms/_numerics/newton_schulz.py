@@ -75,7 +75,7 @@ def _polynomial(gram: Bands, row: jax.Array) -> Bands:
     """Z = aI + bA + cA²."""
     (a, b, c), start, bands = row, 0, []
     for band, square in zip(gram, symmetric(gram, gram), strict=True):
-        identity = jnp.eye(*band.shape[-2:], start, band.dtype)
+        identity = jnp.eye(band.shape[-2], band.shape[-1], start, band.dtype)
         bands.append(a * jnp.broadcast_to(identity, band.shape) + b * band + c * square)
         start += band.shape[-2]
     return bands
