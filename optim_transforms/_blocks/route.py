@@ -38,7 +38,11 @@ def route(
         >>> print(f"{updates['kernel'][0, 0]:.1f} {updates['bias'][0]:.1f}")
         -0.7 -1.0
     """
-    checks.function("on_matrices", on_matrices, "of the routing, such as lambda found: block")
+    if not callable(on_matrices):
+        raise ValueError(
+            "on_matrices must be a function of the routing, such as lambda found: "
+            f"orthogonalize(matrices=found), got a {type(on_matrices).__name__}"
+        )
     checks.transformation("on_others", on_others)
     find = finder(matrices)
 

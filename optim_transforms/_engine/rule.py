@@ -20,6 +20,8 @@ from optim_transforms._routing import axes
 
 Arrays = dict[str, Any]
 
+_STORE_ONCE = "Call store once, outside any cond or loop, and leave that buffer out of the dict"
+
 
 class Fault(ValueError):
     """A rule broke its contract. The caller knows the leaf, and puts it in the message."""
@@ -106,7 +108,7 @@ class Rule:
             if name not in old:
                 raise Fault(f"gave a value for {name!r}, but its buffers are {list(old)}")
             if name in new:
-                raise Fault(f"gave {name!r} twice. Leave a stored buffer out of the dict")
+                raise Fault(f"gave {name!r} twice. {_STORE_ONCE}")
             if old[name] is None and value is None:
                 return None
             value = _checked(f"the buffer {name!r}", value, old[name])

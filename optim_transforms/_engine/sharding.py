@@ -30,8 +30,9 @@ def summed(tree: PyTree) -> PyTree:
 
     def add_up(leaf: jax.Array) -> jax.Array:
         given: Any = (jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf).sharding
-        plain = given.spec.update(unreduced=frozenset(), reduced=frozenset())
-        return jax.sharding.reshard(leaf, given.update(spec=plain))
+        # Some versions of JAX refuse to iterate over such a spec, and have `partitions` for that.
+        axes = given.spec.partitions if hasattr(given.spec, "partitions") else given.spec
+        return jax.sharding.reshard(leaf, NamedSharding(given.mesh, PartitionSpec(*axes)))
 
     if not any(map(is_marked, jax.tree.leaves(tree))):
         return tree

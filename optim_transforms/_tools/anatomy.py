@@ -162,15 +162,18 @@ def trace_init(
     return results[0]
 
 
-def corrected_averages(root: Node) -> dict[Node, Node]:
-    """For each bias correction, the moving average that runs last before it."""
-    pairs, average = {}, None
+def corrected_averages(root: Node) -> dict[Node, list[Node]]:
+    """For each bias correction, the blocks before it that may be its moving average, in order.
+
+    These are the last average of ours, and any user's block with buffers since.
+    """
+    pairs: dict[Node, list[Node]] = {}
+    averages: list[Node] = []
     for node in root.walk():
-        if (
-            isinstance(node.value, FirstMomentState | SecondMomentState | BlockState)
-            and node.buffers
-        ):
-            average = node
-        elif isinstance(node.value, BiasCorrectionState) and average is not None:
-            pairs[node], average = average, None
+        if isinstance(node.value, FirstMomentState | SecondMomentState) and node.buffers:
+            averages = [node]
+        elif isinstance(node.value, BlockState) and node.buffers:
+            averages.append(node)
+        elif isinstance(node.value, BiasCorrectionState) and averages:
+            pairs[node], averages = averages, []
     return pairs

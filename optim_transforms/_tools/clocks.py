@@ -63,7 +63,7 @@ class Clocks:
         )
         if holds_something and (not node.is_ours or meaning.family(node)):
             return True
-        if node in self._corrections and not self.sources[self._corrections[node]]:
+        if node in self._corrections and not self._corrects_a_carried_average(node):
             return True
         for scope in node.lineage():
             nodes = list(scope.walk())
@@ -75,6 +75,15 @@ class Clocks:
                 if self.trained and names.isdisjoint(self.trained):
                     return not self._ran_without_buffers(scope)
         return False
+
+    def _corrects_a_carried_average(self, correction: Node) -> bool:
+        *earlier, last = self._corrections[correction]
+        olds = {} if self.old is None else anatomy.corrected_averages(self.old)
+        # If a new block of a user's lies between, the old state tells whose correction this is.
+        return bool(self.sources[last]) or any(
+            origin is None or not origin.is_ours or any(origin in each for each in olds.values())
+            for origin in (source.node for average in earlier for source in self.sources[average])
+        )
 
     def _ran_without_buffers(self, scope: Node) -> bool:
         """Whether the old state has this partition, with a count and nothing else."""
@@ -102,7 +111,7 @@ class Clocks:
         return [source.step for node in nodes for source in self.sources[node]]
 
     @functools.cached_property
-    def _corrections(self) -> dict[Node, Node]:
+    def _corrections(self) -> dict[Node, list[Node]]:
         return anatomy.corrected_averages(next(iter(self.sources)))
 
 

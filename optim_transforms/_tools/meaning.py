@@ -29,9 +29,11 @@ def check(new: Node, old: Node | None, field: str) -> None:
             "heavy_ball and rmsprop, and the other's does not, as in sgd. They cannot be "
             "exchanged: continue with an optimizer of the same kind."
         )
-    if _is_after_rate(new) != (old is not None and _is_after_rate(old)) and field != "trace":
+    # The moments of a known optimizer come before its rate. These blocks may be on either side.
+    may_follow_rate = any(side and (family(side) or _is_after_rate(side)) for side in (new, old))
+    if may_follow_rate and _includes_rate(new) != (old is not None and _includes_rate(old)):
         raise ValueError(
-            f"{field!r} comes after the learning rate, in then=, in one optimizer and before it in "
+            f"{field!r} comes after the learning rate in one optimizer, and before it in "
             "the other. Keep the block in its place, or put its buffer's name in discard=."
         )
     if field == "nu_max" and _is_corrected(new) != (old is not None and _is_corrected(old)):
@@ -57,7 +59,7 @@ def _is_corrected(maximum: Node) -> bool:
 
 
 def _includes_rate(node: Node) -> bool:
-    """Whether a momentum comes after the learning rate."""
+    """Whether a buffer comes after the learning rate."""
     if isinstance(node.value, _VELOCITIES) or _is_after_rate(node):
         return True
     if any(isinstance(above.value, states.OptimizerState) for above in node.lineage()):

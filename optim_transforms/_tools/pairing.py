@@ -24,6 +24,11 @@ class Saved(NamedTuple):
 
 Sources = dict[Node, list[Saved]]
 
+_USERS_RULE = (
+    " A block of leafwise or matrixwise takes all of its buffers or none, and only from such a "
+    "block with the same buffer names."
+)
+
 
 def assign_buffers(
     root: Node, saved: list[Saved], required: Mapping[Node, Collection[str]], remedy: str
@@ -49,17 +54,19 @@ def assign_buffers(
             sources[node] += found
         # The buffers of a user's block share its step, by which its rule may correct their bias.
         lacking += absent if sources[node] and meaning.family(node) else []
+    has_users = any(map(meaning.family, [*sources, *(source.node for source in saved)]))
+    users = _USERS_RULE if has_users else ""
     if lacking:
         field, name = lacking[0]
         raise ValueError(
             f"The old state has no {field!r} for {paths.label(name)} in such a block, so it "
             "belongs to another kind of optimizer. Use the same kind, or start afresh with "
-            "tx.init(params)."
+            f"tx.init(params).{users}"
         )
     if dropped := [source for queue in waiting.values() for source in queue]:
         raise ValueError(
             f"The old state's {dropped[0].field!r} for {paths.label(dropped[0].name)} would be "
-            f"dropped: the new optimizer keeps no such buffer. {remedy}"
+            f"dropped: the new optimizer keeps no such buffer. {remedy}{users}"
         )
     return sources
 

@@ -102,10 +102,11 @@ def _carried(
 def _carried_weights(new: Node, old: Node | None, sources: Sources) -> dict[Node, Any]:
     """The old weight for each bias correction of a carried average. It knows the old decays."""
     olds = {} if old is None else anatomy.corrected_averages(old)
-    weights = {average: node.shared["weight"] for node, average in olds.items()}
+    weights = {each: node.shared["weight"] for node, averages in olds.items() for each in averages}
     return {
         node: weights[origin]
-        for node, average in anatomy.corrected_averages(new).items()
+        for node, averages in anatomy.corrected_averages(new).items()
+        for average in averages
         if sources[average] and (origin := sources[average][0].node) in weights
     }
 
@@ -115,7 +116,7 @@ def _refuse_unplaced(history: History, continued: Collection[Node], remedy: str)
         if node not in continued:
             raise ValueError(
                 f"The old state's {field!r}, in {node.kind}, would be dropped: it belongs to no "
-                f"parameter, and the new optimizer has no such stage in that place. {remedy}"
+                f"parameter, and the new optimizer has fewer such stages, or more. {remedy}"
             )
 
 

@@ -29,8 +29,8 @@ def transfer_state(
     buffers only from one with the same buffer names.
 
     A block none of whose parameters is in the old state starts fresh, as a new head does in an
-    `optax.partition` of its own. So does an added stage, unless its buffer is a moment or a sum of
-    squares. The old state is not changed.
+    `optax.partition` of its own. So does an added stage with a buffer, unless that is a moment or
+    a sum of squares. One with no buffer takes the run's step. The old state is not changed.
 
     Args:
         old_state: The state to continue from.

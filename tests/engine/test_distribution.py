@@ -108,7 +108,7 @@ def test_temporaries_are_a_share_of_optaxs(standard_promotion, monkeypatch, layo
     # The model is a sixteenth of a Llama-8B, and so is the least round.
     monkeypatch.setattr(distribution, "LEAST_ROUND_BYTES", distribution.LEAST_ROUND_BYTES // 16)
     layout = LAYOUTS[layout]
-    model = {"experts": EXPERTS, "stacked": DENSE, "separate": DENSE._replace(layers=16)}[
+    model = {"experts": EXPERTS, "stacked": DENSE, "separate": DENSE._replace(layers=8)}[
         layout.kind
     ]
     is_sharded_stack = layout.kind != "separate" and layout.grid != (1,)

@@ -38,11 +38,21 @@ def assert_sharded_alike(tree, reference):
         assert actual.sharding.is_equivalent_to(expected.sharding, actual.ndim)
 
 
-def assert_as_on_one_device(tx, params, sharded, tolerance=1e-4):
+_ON_ONE_DEVICE = {}
+
+
+def once(key, compute):
+    """Tests that differ only in their mesh share the result on one device."""
+    if key not in _ON_ONE_DEVICE:
+        _ON_ONE_DEVICE[key] = jax.device_get(compute())
+    return _ON_ONE_DEVICE[key]
+
+
+def assert_as_on_one_device(key, tx, params, sharded, tolerance=1e-4):
     update = jax.jit(tx.update).lower(sharded, state := tx.init(sharded), sharded).compile()
     updates, new_state = update(sharded, state, sharded)
     assert_sharded_alike((updates, new_state), (sharded, state))
-    expected = first_update(tx, params, params)
+    expected = once(key, lambda: first_update(tx, params, params))
     chex.assert_trees_all_close(*jax.device_get((updates, expected)), atol=tolerance)
     return collectives(update)
 
@@ -74,7 +84,7 @@ def test_every_optimizer_keeps_the_sharding_and_compiles_once(row, kind):
         with compilations() as compiled:
             step(moved, later, sharded)
         assert not compiled
-    expected = step(params, tx.init(params), params)[2]
+    expected = once(id(row), lambda: first_update(tx, params, params))
     chex.assert_trees_all_close(*jax.device_get((updates["w"], expected["w"])), atol=1e-4)
     if "global" not in row.traits:
         assert collectives(step.lower(sharded, state, sharded).compile()) == 0
@@ -93,7 +103,8 @@ def test_parameters_committed_to_one_device_compile_once():
 @pytest.mark.parametrize("spec", LAYOUTS.values(), ids=LAYOUTS)
 def test_32_matrices_of_four_shapes_take_at_most_24_collectives(kind, spec):
     params = random_like(0, [jnp.zeros(s) for s in [(16, 48), (16, 16), (16, 64), (64, 16)] * 8])
-    assert assert_as_on_one_device(ot.muon(0.1), params, place(params, grid(kind), spec)) <= 24
+    sharded = place(params, grid(kind), spec)
+    assert assert_as_on_one_device("32 matrices", ot.muon(0.1), params, sharded) <= 24
 
 
 @KINDS
@@ -129,7 +140,7 @@ def test_stacks_blocks_and_counts_that_do_not_divide(muon, kinds):
     }
     params = random_like(0, {name: jnp.zeros(shape) for name, shape in shapes.items()})
     assert_as_on_one_device(
-        muon(0.1, matrices=matrices), params, place(params, grid(*kinds), specs)
+        muon, muon(0.1, matrices=matrices), params, place(params, grid(*kinds), specs)
     )
 
 
@@ -196,7 +207,8 @@ def test_inside_a_users_own_parallel_map(name, mode):
             axis_names={"x", "y"} if mode == "shard_map" else {"x"},
         )
         actual = jax.device_get(jax.jit(mapped)(grads, params))
-    expected = jax.jit(two_steps)(jax.tree.map(lambda g: g.mean(0), grads), params)
+    mean = jax.tree.map(lambda g: np.mean(np.asarray(g), 0), grads)
+    expected = once(name, lambda: jax.jit(two_steps)(mean, params))
     chex.assert_trees_all_close(actual, jax.device_get(expected), atol=1e-3)
 
 

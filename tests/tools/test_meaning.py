@@ -94,6 +94,14 @@ def test_a_partition_under_an_accumulator_keeps_counting_real_steps():
     assert tx.update(PAIR, state, PAIR)[0]["b"] == -3
 
 
+def test_a_new_schedule_takes_the_count_on_its_side_of_an_accumulator():
+    schedule = optax.scale_by_schedule(lambda t: 1.0 + t)
+    old = optax.chain(schedule, ot.accumulate(ot.sgd(1.0), 4))
+    new = optax.chain(schedule, ot.accumulate(optax.chain(schedule, ot.sgd(1.0)), 4))
+    outside, accumulator = ot.transfer_state(after(old, ONE, 8), new, ONE)
+    assert (outside.count, accumulator.inner_state[0].count) == (8, 2)
+
+
 def test_discarding_a_parameter_spares_the_buffers_of_its_name():
     tx = ot.sgd(1.0, 0.9)
     old = after(tx, {"trace": ONE, "w": ONE}, 10)
@@ -140,3 +148,28 @@ def test_a_momentum_after_the_rate_is_a_velocity():
     np.testing.assert_allclose(moved(ot.heavy_ball(0.5, 0.5), late, ONE, 3), expected)
     with pytest.raises(ValueError, match="includes the learning rate"):
         moved(ot.sgd(0.5, 0.5), late, ONE, 3)
+
+
+SUM = ot.leafwise(lambda g, m: (0.5 * m + g, {"m": 0.5 * m + g}), {"m": ot.Buffer()})
+
+
+def test_a_users_block_between_an_average_and_its_correction():
+    log = ot.leafwise(lambda g: (g, {"last": g}), {"last": ot.Buffer()})
+    mean, correction = ot.first_moment(0.9), ot.bias_correction(0.9)
+    new = ot.make_optimizer(1.0, mean, log, correction)
+    assert moved(ot.make_optimizer(1.0, mean, correction), new, ONE, 5) == pytest.approx(-1)
+    v_hat = optax.chain(ot.second_moment(0.999), log, ot.bias_correction(0.999))
+    adam = ot.make_optimizer(1.0, ot.divide_by_root(optax.chain(mean, correction), v_hat))
+    assert moved(optax.adam(1.0), adam, ONE, 50) == pytest.approx(-1, rel=1e-4)
+    # Here the correction is new, and so belongs to the new block.
+    later = ot.make_optimizer(1.0, mean, SUM, ot.bias_correction(0.5))
+    assert moved(ot.make_optimizer(1.0, mean), later, ONE, 200) == pytest.approx(-2)
+
+
+@pytest.mark.parametrize(("block", "expected"), [(SUM, -0.2), (optax.ema(0.5), -0.1)])
+def test_a_block_keeps_its_side_of_the_rate(block, expected):
+    chained, late = optax.chain(ot.sgd(0.1), block), ot.make_optimizer(0.1, then=[block])
+    assert moved(chained, late, ONE, 50) == pytest.approx(expected)
+    assert moved(late, chained, ONE, 50) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="after the learning rate"):
+        moved(chained if block is SUM else late, ot.make_optimizer(0.1, block), ONE, 3)
