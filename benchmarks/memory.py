@@ -49,6 +49,8 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
+    # Nothing is run, and this spares only the optimization of the machine code.
+    jax.config.update("jax_disable_most_optimizations", True)
 
     records = []
     for layout in args.layouts:

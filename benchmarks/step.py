@@ -48,6 +48,11 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
     torch_muon = {"lr": RATE, "weight_decay": 0, "adjust_lr_fn": "match_rms_adamw"}
     torch_adamw = {"lr": RATE, "weight_decay": 1e-4, "fused": True}
     muons = {"optax.contrib.muon": _jax(optax_muon, muon), "muon": _jax(ot.muon(RATE), muon)}
+    for poles in (2, 1):
+        muons[f"muon, zolotarev({poles})"] = _jax(
+            ot.muon(RATE, coefficients=ot.zolotarev(poles)),
+            partial(muon, table=references.zolotarev(poles)),
+        )
     return {
         "muon": (
             workloads.MATRICES,
@@ -59,7 +64,7 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
                 "torch.optim.Muon": Entry(partial(torch_runner, "Muon", torch_muon), muon),
             },
         ),
-        "deep": (workloads.DEEP, 1, muons),
+        "deep": (workloads.DEEP, 8, muons),
         "adamw": (
             workloads.MODEL,
             4,
