@@ -14,7 +14,7 @@ Method = Callable[[jax.Array], jax.Array]
 
 # How much of a stack is worked on at once. A CPU wants it in its cache. An accelerator wants large
 # products, and needs a few times this much for their results.
-CPU_PIECE_BYTES, ACCELERATOR_PIECE_BYTES = 2**20, 64 * 2**20
+CPU_PIECE_BYTES, ACCELERATOR_PIECE_BYTES = 4 * 2**20, 64 * 2**20
 
 
 def polar_factors(
