@@ -12,9 +12,11 @@ from optim_transforms._numerics.coefficients import Coefficients, Rational
 
 Method = Callable[[jax.Array], jax.Array]
 
-# How much of a stack is worked on at once. A CPU wants it in its cache. An accelerator wants large
-# products, and needs a few times this much for their results.
+# How much of a stack is worked on at once. An accelerator wants large products, and needs a few
+# times this much for their results. A CPU is fastest on one matrix at a time, which stays in its
+# cache, except that the many tiny steps of a small inverse are best shared.
 CPU_PIECE_BYTES, ACCELERATOR_PIECE_BYTES = 4 * 2**20, 64 * 2**20
+_SMALL_MATRIX_BYTES = 2**19
 
 
 def polar_factors(
@@ -22,13 +24,14 @@ def polar_factors(
 ) -> jax.Array:
     """Divides each matrix by its norm, or by `least_norm` if that is more, and then lifts it."""
     if isinstance(coefficients, Rational):
-        cpu_bytes = CPU_PIECE_BYTES
+        is_small = stack.size // len(stack) * stack.dtype.itemsize <= _SMALL_MATRIX_BYTES
+        cpu_bytes = CPU_PIECE_BYTES if is_small else 0
         cpu, gpu, tpu = (
             functools.partial(rational.apply, function=coefficients, base=base)
             for base in (rational.ON_CPU, rational.ON_ACCELERATOR, rational.ON_ACCELERATOR)
         )
     else:
-        cpu_bytes = 0  # XLA's batched products are slower than its plain ones
+        cpu_bytes = 0
         on_gpu = products.float16 if newton_schulz.suits_float16(coefficients) else products.full
         cpu = functools.partial(newton_schulz.with_least_work, table=coefficients)
         gpu, tpu = (
