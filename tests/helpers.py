@@ -20,6 +20,11 @@ def random_like(seed, tree):
     )
 
 
+def grid(*kinds):
+    """A mesh of 4 by 2, with one type for both axes or one for each."""
+    return jax.make_mesh((4, 2), ("x", "y"), axis_types=(kinds * 2)[:2], devices=jax.devices("cpu"))
+
+
 def apply(params, updates):
     """`optax.apply_updates`, which strict promotion does not cover."""
     with jax.numpy_dtype_promotion("standard"):

@@ -17,14 +17,16 @@ def in_working_precision(*stages: AnyTransformation) -> Transformation:
 
     Optax's blocks give their buffers the dtypes of the parameters, some of them at every step.
     """
-    chain = optax.chain(*map(_with_wide_params, stages or [optax.identity()]))
-    return chain._replace(init=lambda params: chain.init(leaves.map_floating(_widen, params)))
+    return _with_wide_init(optax.chain(*map(_with_wide_params, stages or [optax.identity()])))
 
 
 def alone(stage: AnyTransformation) -> Transformation:
     """`in_working_precision` for one stage, whose state is not put in a tuple."""
-    wide = _with_wide_params(stage)
-    return wide._replace(init=lambda params: stage.init(leaves.map_floating(_widen, params)))
+    return _with_wide_init(_with_wide_params(stage))
+
+
+def _with_wide_init(stage: Transformation) -> Transformation:
+    return stage._replace(init=lambda params: stage.init(leaves.map_floating(_widen, params)))
 
 
 def _with_wide_params(stage: AnyTransformation) -> Transformation:

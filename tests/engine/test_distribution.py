@@ -12,7 +12,7 @@ import optim_transforms as ot
 from benchmarks.layouts import LAYOUTS, Model, compile_step, optax_muon
 from optim_transforms._engine import distribution
 from tests import references as ref
-from tests.helpers import normal
+from tests.helpers import grid, normal
 
 EVERY_MATRIX = {"*": ot.Matrix((-2,), (-1,))}
 # One row needs the memory of five, and is quicker to compile.
@@ -26,10 +26,6 @@ SPECS = {"a0": P("x"), "a1": P("x"), "b": P("y", "x"), "few": P(None, "x"), "man
 @pytest.fixture
 def tiny_rounds(monkeypatch):
     monkeypatch.setattr(distribution, "LEAST_ROUND_BYTES", 16)
-
-
-def grid(kind):
-    return jax.make_mesh((4, 2), ("x", "y"), axis_types=(kind, kind))
 
 
 def lift(grads):

@@ -12,16 +12,13 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
+from benchmarks.runners import count_collectives
 from tests.catalog import OPTIMIZERS, WRAPPERS, each
-from tests.helpers import apply, compilations, first_update, normal, random_like
+from tests.helpers import apply, compilations, first_update, grid, normal, random_like
 
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
 LAYOUTS = {"replicated": P(), "rows": P(("x", "y")), "two axes": P("x", "y")}
 MUONS = [ot.muon, ot.adamuon, ot.normuon]
-
-
-def grid(*kinds):
-    return jax.make_mesh((4, 2), ("x", "y"), axis_types=(kinds * 2)[:2], devices=jax.devices("cpu"))
 
 
 def place(tree, mesh, specs):
@@ -29,8 +26,7 @@ def place(tree, mesh, specs):
 
 
 def collectives(compiled):
-    names = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
-    return len(re.findall(rf" (?:{names})(?:-start)?\(", compiled.as_text()))
+    return count_collectives(compiled.as_text())
 
 
 def assert_sharded_alike(tree, reference):
