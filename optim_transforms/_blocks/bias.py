@@ -1,13 +1,14 @@
 """Corrections for a moving average that starts at zero."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._core.settings import DECAY, Setting, cast, setting
+from optim_transforms._core.settings import DECAY, Setting, Time, cast, setting
 from optim_transforms._core.states import BiasCorrectionState
-from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Schedule, Transformation
+from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine import leaves, protocol
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Declaration, SharedScalar
@@ -29,7 +30,7 @@ def bias_correction(decay: ScalarOrSchedule) -> Transformation:
         [4.]
     """
     checked = setting("decay", decay, DECAY)
-    weight = SharedScalar(lambda weight, step: _next_weight(weight, checked(step)), True)
+    weight = SharedScalar(lambda weight, time: _next_weight(weight, checked(time)), True)
     return build(
         Declaration(
             lambda update, scale: scale * update,
@@ -42,7 +43,7 @@ def bias_correction(decay: ScalarOrSchedule) -> Transformation:
 
 
 def look_ahead_correction(
-    moment: Transformation, decay: Setting, next_decay: Schedule
+    moment: Transformation, decay: Setting, next_decay: Callable[[Time], Scalar]
 ) -> Transformation:
     """NAdam's numerator, βₜ₊₁ m / wₜ₊₁ + (1-βₜ) g / wₜ, where w is `bias_correction`'s weight.
 
@@ -54,9 +55,9 @@ def look_ahead_correction(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, Any]:
         moments, moment_state = moment.update(updates, state[0], params, **extra)
-        step, dtype = state[1].step, state[1].weight.dtype
-        now, ahead = cast(decay(step), dtype), cast(next_decay(step), dtype)
-        _, advanced = correction.update(None, state[1])
+        time, dtype = Time.of(state[1].step, extra), state[1].weight.dtype
+        now, ahead = cast(decay(time), dtype), cast(next_decay(time), dtype)
+        _, advanced = correction.update(None, state[1], **extra)
         scales = {
             "of_moment": ahead * elementwise.reciprocal(_next_weight(advanced.weight, ahead)),
             "of_update": (1 - now) * elementwise.reciprocal(advanced.weight),

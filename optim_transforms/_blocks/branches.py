@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms._core import checks, dtypes
-from optim_transforms._core.settings import setting
+from optim_transforms._core.settings import Time, setting
 from optim_transforms._core.states import DivideByRootState, OptimizerState
 from optim_transforms._core.types import (
     AnyTransformation,
@@ -95,7 +95,8 @@ def divide_by_root(
         updates: PyTree, state: DivideByRootState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, DivideByRootState]:
         checks.state(state, DivideByRootState)
-        values = {"eps": eps(state.step), "eps_root": eps_root(state.step)}
+        time = Time.of(state.step, extra)
+        values = {"eps": eps(time), "eps_root": eps_root(time)}
         # One branch is enough to carry an infinity through. With both, XLA would keep their
         # shared input in memory.
         aligned = leaves.align(updates, params)

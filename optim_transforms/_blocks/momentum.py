@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from optim_transforms._core import checks, states
-from optim_transforms._core.settings import DECAY, FRACTION, Setting, cast, setting
+from optim_transforms._core.settings import DECAY, FRACTION, Setting, Time, cast, setting
 from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, SharedScalar, Store
@@ -84,12 +84,12 @@ def look_ahead(
     checks.choice("form", form, _FORMS)
     has_rate_inside = form == "sutskever"
 
-    def reach(_: jax.Array, step: jax.Array) -> Scalar:
+    def reach(_: jax.Array, time: Time) -> Scalar:
         if has_rate_inside:
-            return -cast(decay.ahead(step), float)
+            return -cast(decay.ahead(time), float)
         if form == "pytorch_note":
-            return cast(rate.ahead(step), float) * cast(decay.ahead(step), float)
-        return cast(rate(step), float) * cast(decay(step), float)
+            return cast(rate.ahead(time), float) * cast(decay.ahead(time), float)
+        return cast(rate(time), float) * cast(decay(time), float)
 
     def advance(
         g: jax.Array, trace: jax.Array, rate: Scalar, decay: Scalar, reach: Scalar, store: Store

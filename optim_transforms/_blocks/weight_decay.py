@@ -72,6 +72,5 @@ def _decay(rule: Callable[..., jax.Array], strength: Setting, mask: Any) -> Tran
     masks.check(mask)
     if strength.is_zero:
         return build(Declaration(lambda update: update))
-    return build(
-        Declaration(rule, settings={"strength": strength}, mask=mask, title="Weight decay")
-    )
+    settings = {"strength": strength}
+    return build(Declaration(rule, settings=settings, mask=mask, decays=True, title="Weight decay"))

@@ -13,6 +13,32 @@ from optim_transforms._core.types import PyTree
 _VALUE_BOX = jax.tree_util.GetAttrKey("value")
 
 
+@jax.tree_util.register_pytree_node_class
+class Absent(optax.MaskedNode):
+    """Stands for a leaf that `grouped` keeps from an optimizer.
+
+    Like its base class it has no children, so every transformation skips it. But it still tells
+    the leaf's shape, by which Muon reads the leaves around it. `shape` is `None` if that is not an
+    array of floats.
+    """
+
+    shape: tuple[int, ...] | None = None
+
+    def tree_flatten(self) -> tuple[tuple[()], Any]:
+        return (), self.shape
+
+    @classmethod
+    def tree_unflatten(cls, shape: tuple[int, ...] | None, _: Any = ()) -> "Absent":
+        node = cls()
+        node.shape = shape
+        return node
+
+
+def absent_leaves(tree: PyTree) -> dict[str, tuple[int, ...] | None]:
+    """The shape of each `Absent` leaf, by name."""
+    return {_join(path): leaf.shape for path, leaf in _entries(tree) if isinstance(leaf, Absent)}
+
+
 def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], Any]:
     """The leaves' names, the leaves and the structure. Here `None` counts as a leaf.
 

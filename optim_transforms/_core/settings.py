@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -31,28 +31,54 @@ FRACTION = Domain("in [0, 1]", lambda value: 0 <= value <= 1)
 FINITE = Domain("finite", math.isfinite)
 
 
+# The extra argument in which `grouped` tells a late group's blocks how many steps they have missed.
+MISSED = "_optim_transforms_missed_steps"
+
+
+class Time(NamedTuple):
+    """The steps that a block has taken, and those of the run that it missed by starting late."""
+
+    taken: Any
+    missed: Any = None
+
+    @classmethod
+    def of(cls, taken: Any, extra: Mapping[str, Any]) -> "Time":
+        """The time in a call of `update` that got the arguments `extra`."""
+        return cls(taken, extra.get(MISSED))
+
+    @property
+    def in_run(self) -> Any:
+        """The steps that the run has taken."""
+        return self.taken if self.missed is None else self.taken + self.missed
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Setting:
-    """A checked hyperparameter. Calling it with the number of steps taken gives its value."""
+    """A checked hyperparameter.
+
+    A user's schedule is called with the run's step. A formula of ours gets the whole `Time`.
+    """
 
     name: str
     source: Any
     domain: Domain
+    is_formula: bool = False
 
-    def __call__(self, step: Any) -> Scalar:
+    def __call__(self, time: Time) -> Scalar:
         if not callable(self.source):
             return self.source
         # Schedules mix an integer step with floats, which strict promotion forbids.
         with jax.numpy_dtype_promotion("standard"):
-            return _scalar(f"The value of the schedule {self.name}", self.source(step), self.domain)
+            value = self.source(time if self.is_formula else time.in_run)
+        return _scalar(f"The value of the schedule {self.name}", value, self.domain)
 
     def at_start(self) -> Scalar:
         """The value at step 0."""
-        return self(jnp.zeros((), jnp.int32)) if callable(self.source) else self.source
+        return self(Time(jnp.zeros((), jnp.int32))) if callable(self.source) else self.source
 
-    def ahead(self, step: jax.Array) -> Scalar:
-        """The value at the step after `step`."""
-        return self(optax.safe_increment(step))
+    def ahead(self, time: Time) -> Scalar:
+        """The value one step after `time`."""
+        return self(time._replace(taken=optax.safe_increment(time.taken)))
 
     @property
     def is_zero(self) -> bool:
@@ -82,6 +108,11 @@ def setting(name: str, value: ScalarOrSchedule, domain: Domain = NON_NEGATIVE) -
     scalar = _scalar(name, value, domain)
     _check(name, scalar, domain)
     return Setting(name, scalar, domain)
+
+
+def formula(name: str, value: Callable[[Time], Scalar], domain: Domain = NON_NEGATIVE) -> Setting:
+    """A setting that follows from others and from the block's own count."""
+    return Setting(name, value, domain, is_formula=True)
 
 
 def number(name: str, value: Any, domain: Domain = NON_NEGATIVE) -> Scalar:

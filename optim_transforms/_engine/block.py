@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from optim_transforms._core import checks, dtypes, paths
-from optim_transforms._core.settings import Setting
+from optim_transforms._core.settings import Setting, Time
 from optim_transforms._core.states import BlockState
 from optim_transforms._core.types import PyTree, Transformation
 from optim_transforms._engine import distribution, leaves, masks, notes, protocol, rule, storage
@@ -41,15 +41,17 @@ def new_scalars(scalars: Mapping[str, SharedScalar], params: PyTree) -> tuple[An
     """The first values of shared scalars, and the function for `Notes.scalars_after`."""
     dtype = dtypes.scalar_dtype(params) if scalars else None
 
-    def after(steps: int, scalar: SharedScalar) -> jax.Array:
+    def after(time: Time, scalar: SharedScalar) -> jax.Array:
         def advance(step: Any, value: jax.Array) -> jax.Array:
-            return protocol.typed_like(scalar.advance(value, jnp.int32(step)), value)
+            return protocol.typed_like(
+                scalar.advance(value, Time(jnp.int32(step), time.missed)), value
+            )
 
-        first = 0 if scalar.is_cumulative else max(steps - 1, 0)
-        return jax.lax.fori_loop(first, steps, advance, jnp.zeros((), dtype))
+        first = 0 if scalar.is_cumulative else max(time.taken - 1, 0)
+        return jax.lax.fori_loop(first, time.taken, advance, jnp.zeros((), dtype))
 
     zeros = {name: jnp.zeros((), dtype) for name in scalars}
-    return zeros, lambda steps: {name: after(steps, scalar) for name, scalar in scalars.items()}
+    return zeros, lambda time: {name: after(time, scalar) for name, scalar in scalars.items()}
 
 
 def _init(block: Declaration, params: PyTree) -> Any:
@@ -70,6 +72,7 @@ def _init(block: Declaration, params: PyTree) -> Any:
         scalars_after=scalars_after,
         statistics=(*block.statistics, *squares),
         routing=routing,
+        decayed=functools.partial(masks.picked, block.mask, params) if block.decays else None,
     )
 
 
@@ -99,11 +102,12 @@ def _update(
             shape = storage.stored_shape(block, name, leaf.update.shape, routing.get(leaf.name))
             leaves.check_buffer(leaf, name, shape)
 
-    values = {name: setting(state.step) for name, setting in block.settings.items()}
+    time = Time.of(state.step, extra)
+    values = {name: setting(time) for name, setting in block.settings.items()}
     scalars = {}
     for name, scalar in block.scalars.items():
         old = jnp.asarray(getattr(state, name))
-        scalars[name] = protocol.typed_like(scalar.advance(old, state.step), old)
+        scalars[name] = protocol.typed_like(scalar.advance(old, time), old)
     values |= block.derive(**scalars)
 
     results: dict[int, Result]

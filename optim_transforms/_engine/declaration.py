@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optim_transforms._core import checks
-from optim_transforms._core.settings import FINITE, NON_NEGATIVE, Setting, number
+from optim_transforms._core.settings import FINITE, NON_NEGATIVE, Setting, Time, number
 from optim_transforms._core.states import StepState
 from optim_transforms._core.types import DType, PyTree, Scalar
 from optim_transforms._routing.find import Routing
@@ -60,11 +60,11 @@ class SharedScalar(NamedTuple):
     """A scalar in the state that all leaves share. It starts at 0.
 
     Attributes:
-        advance: `advance(old value, step)` gives its value after that step.
+        advance: `advance(old value, time)` gives its value after that step.
         is_cumulative: Whether `advance` reads the old value.
     """
 
-    advance: Callable[[jax.Array, jax.Array], Scalar]
+    advance: Callable[[jax.Array, Time], Scalar]
     is_cumulative: bool = False
 
 
@@ -96,6 +96,7 @@ class Declaration:
         unit: What the rule works on.
         routing: Finds the matrices in a tree. Other leaves pass through.
         mask: Picks the leaves to work on, as for `add_decayed_weights`. Others pass through.
+        decays: Whether the block is a weight decay, for `explain`.
         seed: Picks the `key`.
         is_foreign: Whether a user wrote the rule, which then gets the engine's extra guards.
         title: How an error refers to the block.
@@ -112,6 +113,7 @@ class Declaration:
     unit: Unit = Unit.LEAF
     routing: Callable[[PyTree], Routing] | None = None
     mask: Any = None
+    decays: bool = False
     seed: Any = 0
     is_foreign: bool = False
     title: str = "The block"

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 
-from optim_transforms._core import checks, paths
+from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.types import PyTree
 
 
@@ -44,6 +44,12 @@ def selector(mask: Any, params: PyTree, updates: PyTree) -> Callable[[int], bool
         return _as_flag(flags[0] if flags else None, name)
 
     return picks
+
+
+def picked(mask: Any, params: PyTree) -> list[str]:
+    """The names of the leaves that `mask` picks."""
+    picks, (names, leaves, _) = selector(mask, params, params), paths.flatten_with_names(params)
+    return [n for i, n in enumerate(names) if dtypes.is_floating(leaves[i]) and picks(i)]
 
 
 def _unmasked(tree: PyTree) -> dict[tuple[str, ...], Any]:

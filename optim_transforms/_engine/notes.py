@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from optim_transforms._core.matrix import Matrix
+from optim_transforms._core.settings import Time
 
 _collecting = contextvars.ContextVar("collecting", default=False)
 
@@ -23,18 +24,20 @@ class Notes:
     """What a block says about one state that it made.
 
     Attributes:
-        scalars_after: Gives the state's derived scalars after a number of steps, by field.
+        scalars_after: Gives the state's derived scalars at a given time, by field.
         statistics: The buffers that are misread if they start afresh in mid-run.
         routing: The matrices, and the other leaves, among the parameters that it saw.
+        decayed: Gives the parameters that it decays.
         rounded: The half-precision parameters whose updates it rounds.
         applies_rate: Whether it multiplies the output of its blocks by minus the rate.
         is_branch: Whether it feeds the `merge` function of `parallel`.
         imitates: For each parameter, the other library's optimizer whose numbers it gives.
     """
 
-    scalars_after: Callable[[int], dict[str, jax.Array]] | None = None
+    scalars_after: Callable[[Time], dict[str, jax.Array]] | None = None
     statistics: Collection[str] = ()
     routing: Mapping[str, Matrix | None] | None = None
+    decayed: Callable[[], Collection[str]] | None = None
     rounded: Collection[str] = ()
     applies_rate: bool = False
     is_branch: bool = False

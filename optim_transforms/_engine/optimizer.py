@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from optim_transforms._core import checks, dtypes
-from optim_transforms._core.settings import Setting, setting
+from optim_transforms._core.settings import Setting, Time, setting
 from optim_transforms._core.states import AfterRateState, OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree, ScalarOrSchedule, Transformation
 from optim_transforms._engine import inner, leaves, notes, protocol, sharding
@@ -62,7 +62,7 @@ def _optimizer(
 ) -> Transformation:
     before = inner.in_working_precision(*blocks)
     after = inner.in_working_precision(*later)
-    last_rate = {"last_rate": SharedScalar(lambda _, step: learning_rate(step))}
+    last_rate = {"last_rate": SharedScalar(lambda _, time: learning_rate(time))}
 
     def init(params: PyTree) -> OptimizerState:
         states = before.init(params)
@@ -79,7 +79,7 @@ def _optimizer(
         updates: PyTree, state: OptimizerState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, OptimizerState]:
         checks.state(state, OptimizerState)
-        rate, given = learning_rate(state.count), leaves.align(updates, params)
+        rate, given = learning_rate(Time.of(state.count, extra)), leaves.align(updates, params)
         states = state.inner_state[:-1] if later else state.inner_state
         directions, states = before.update(leaves.broadcast_nones(given), states, params, **extra)
         if applies_rate:

@@ -58,6 +58,9 @@ def _classify(
         for name, leaf in leaves.items()
         if dtypes.is_floating(leaf)
     }
+    # A frozen leaf is not routed, but it still tells what its neighbours are.
+    absent = paths.absent_leaves(params).items()
+    shapes |= {names.split(name): shape for name, shape in absent if shape is not None}
     kernels, shared = Kernels(shapes), names.common_length(shapes)
 
     def decide(name: str, leaf: Any, parent: Any) -> Matrix | None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_transforms._core.roles import Role
+from optim_transforms._core.settings import Time
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._tools import anatomy, foreign, pairing
 from optim_transforms._tools.anatomy import Node
@@ -144,7 +145,7 @@ def _derive(
                     f"{fields[0]!r} of {node.kind} follows from its block's settings, but tx.init "
                     "does not call that block's init. Pass the transformation itself."
                 )
-            values.append({} if after is None else after(dated[node]))
+            values.append({} if after is None else after(Time(dated[node])))
         return values
 
     values = anatomy.trace_init(tx, params, evaluate, run=True) if wanted else []

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._core.settings import DECAY, POSITIVE, cast, setting
+from optim_transforms._core.settings import DECAY, POSITIVE, Time, cast, setting
 from optim_transforms._core.types import ScalarOrSchedule, Schedule
 from optim_transforms._numerics import elementwise
 
@@ -35,7 +35,7 @@ def momentum_at_constant_friction(
     )
 
     def schedule(step: Any) -> jax.Array:
-        rate, decay, reference = (cast(value(step), float) for value in settings)
+        rate, decay, reference = (cast(value(Time(step)), float) for value in settings)
         return jnp.clip(1 - (1 - decay) * elementwise.root(jnp.asarray(rate / reference)), 0, 1)
 
     return schedule

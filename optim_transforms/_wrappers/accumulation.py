@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms._core import checks, dtypes, paths
-from optim_transforms._core.settings import POSITIVE, setting
+from optim_transforms._core.settings import POSITIVE, Time, setting
 from optim_transforms._core.states import AccumulateState
 from optim_transforms._core.types import AnyTransformation, PyTree, Schedule, Transformation
 from optim_transforms._engine import leaves, protocol, sharding
@@ -81,7 +81,7 @@ def accumulate(tx: AnyTransformation, every: int | Schedule) -> Transformation:
                 mini_step=count, gradient_sum=gradient_sum
             )
 
-        due = count >= jnp.round(length(state.step)).astype(jnp.int32)
+        due = count >= jnp.round(length(Time.of(state.step, extra))).astype(jnp.int32)
         return protocol.cond(due, real_step, wait)
 
     return protocol.transformation(init, update, [length])

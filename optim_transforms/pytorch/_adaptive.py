@@ -1,7 +1,5 @@
 """The adaptive optimizers of `torch.optim`, as chains of our blocks."""
 
-from typing import Any
-
 import optax
 
 from optim_transforms._blocks import bias
@@ -15,7 +13,7 @@ from optim_transforms._blocks.moments import (
 )
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
-from optim_transforms._core.settings import DECAY, Setting, cast, setting
+from optim_transforms._core.settings import DECAY, Setting, Time, cast, formula, setting
 from optim_transforms._core.types import Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine.optimizer import make_optimizer
 from optim_transforms.pytorch._blocks import momentum as momentum_block
@@ -50,14 +48,14 @@ def adagrad(
     slowing = setting("lr_decay", lr_decay)
     total = sum_of_squares(initial=setting("initial_accumulator_value", initial_accumulator_value))
 
-    def slowdown(step: Any) -> Scalar:
-        return 1 / (1 + real_step(step) * cast(slowing(step), float))
+    def slowdown(time: Time) -> Scalar:
+        return 1 / (1 + real_step(time.taken) * cast(slowing(time), float))
 
     tx = make_optimizer(
         setting("lr", lr),
         gradient(maximize, weight_decay),
         componentwise(divide_by_root(optax.identity(), total, eps=eps)),
-        scale_by(setting("1 / (1 + step * lr_decay)", slowdown)),
+        scale_by(formula("1 / (1 + step * lr_decay)", slowdown)),
     )
     return labelled("Adagrad", tx)
 
@@ -158,11 +156,11 @@ def nadam(
 
     def ramp(ahead: int) -> Setting:
         # PyTorch knows only the present settings, and uses them for the next step too.
-        def value(step: Any) -> Scalar:
-            exponent = (real_step(step) + ahead) * cast(pace(step), float)
-            return cast(b1(step), float) * (1 - 0.5 * 0.96**exponent)
+        def value(time: Time) -> Scalar:
+            exponent = (real_step(time.taken) + ahead) * cast(pace(time), float)
+            return cast(b1(time), float) * (1 - 0.5 * 0.96**exponent)
 
-        return setting("betas[0]", value, DECAY)
+        return formula("betas[0]", value, DECAY)
 
     scale = divide_by_root(
         bias.look_ahead_correction(first_moment(b1), ramp(1), ramp(2)),

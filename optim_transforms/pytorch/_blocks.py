@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_transforms._core import dtypes, paths
-from optim_transforms._core.settings import FINITE, FRACTION, Setting, cast, setting
+from optim_transforms._core.settings import FINITE, FRACTION, Setting, Time, cast, formula
 from optim_transforms._core.states import MomentumState
 from optim_transforms._core.types import PyTree, Scalar, Transformation
 from optim_transforms._engine import protocol
@@ -25,35 +25,35 @@ def scale_by(factor: Setting) -> Transformation:
 def power_correction(decay: Setting) -> Transformation:
     """Divides by 1 - βₜᵗ, which is `bias_correction` only while β is constant."""
 
-    def scale(step: jax.Array) -> jax.Array:
-        complement = jnp.asarray(1 - cast(decay(step), float), float)
+    def scale(time: Time) -> jax.Array:
+        complement = jnp.asarray(1 - cast(decay(time), float), float)
         # At β = 0 the logarithm would have no derivative.
         logarithm = jnp.log1p(-jnp.where(complement == 1, 0, complement))
-        weight = -jnp.expm1((jnp.asarray(step, float) + 1) * logarithm)
+        weight = -jnp.expm1((jnp.asarray(time.taken, float) + 1) * logarithm)
         return elementwise.reciprocal(jnp.where(complement == 1, 1, weight))
 
-    return scale_by(setting(f"1 / (1 - {decay.name}^t)", scale, FINITE))
+    return scale_by(formula(f"1 / (1 - {decay.name}^t)", scale, FINITE))
 
 
 def momentum(decay: Setting, dampening: Setting) -> Transformation:
     """`ot.momentum` as PyTorch runs it: skipped while β is 0, and undampened when first used."""
 
     @jax.jit
-    def is_first_use(step: jax.Array) -> jax.Array:
+    def is_first_use(time: Time) -> jax.Array:
         def unused(earlier: jax.Array) -> jax.Array:
-            return (earlier < step) & (decay(earlier) == 0)
+            return (earlier < time.taken) & (decay(time._replace(taken=earlier)) == 0)
 
-        return jax.lax.while_loop(unused, lambda earlier: earlier + 1, step * 0) == step
+        return jax.lax.while_loop(unused, lambda earlier: earlier + 1, time.taken * 0) == time.taken
 
-    def after_first_use(step: jax.Array) -> jax.Array:
-        first = is_first_use(step) if callable(decay.source) else step == 0
-        return jnp.where(first, 0, jnp.asarray(dampening(step), float))
+    def after_first_use(time: Time) -> jax.Array:
+        first = is_first_use(time) if callable(decay.source) else time.taken == 0
+        return jnp.where(first, 0, jnp.asarray(dampening(time), float))
 
     def advance(g: jax.Array, trace: jax.Array, decay: Scalar, damp: Scalar, store: Store) -> Any:
         keep, take = paused_at_zero(decay, 1 - damp)
         return jnp.where(decay == 0, g, store("trace", keep * trace + take * g))
 
-    damp = dampening if dampening.is_zero else setting("dampening", after_first_use, FRACTION)
+    damp = dampening if dampening.is_zero else formula("dampening", after_first_use, FRACTION)
     settings = {"decay": decay, "damp": damp}
     return build(Declaration(advance, MomentumState, {"trace": Buffer()}, settings))
 

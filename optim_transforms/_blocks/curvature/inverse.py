@@ -12,7 +12,7 @@ from optim_transforms._blocks.curvature import likelihoods, products, solvers
 from optim_transforms._blocks.curvature.subspace import Subspace
 from optim_transforms._blocks.curvature.vectors import Vector
 from optim_transforms._core import checks, dtypes, paths
-from optim_transforms._core.settings import Setting, cast, setting
+from optim_transforms._core.settings import Setting, Time, cast, setting
 from optim_transforms._core.states import CurvatureState
 from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine import leaves, protocol
@@ -155,7 +155,8 @@ def _inverse(
         # Curvature computed in half precision would be mostly rounding.
         whole, batch = dtypes.widen_half((params, extra["batch"]))
         matrix = curvature_of(lambda v: function(space.put(v, whole), batch), space.take(whole))
-        values = {name: cast(value(state.step), space.dtype) for name, value in settings.items()}
+        time = Time.of(state.step, extra)
+        values = {name: cast(value(time), space.dtype) for name, value in settings.items()}
         previous = [] if state.direction is None else space.take(state.direction)
         v, solution = solve(matrix, space.take(working), previous, values)
         return space.put(v, working), CurvatureState(
@@ -171,6 +172,11 @@ def _inverse(
 
 
 def _refuse_masked(params: PyTree) -> None:
+    if absent := paths.absent_leaves(params):
+        raise ValueError(
+            f"A curvature method calls the whole model, but grouped's frozen= or starts= hides "
+            f"{paths.label(min(absent))} from it. To freeze a leaf, give it a None gradient."
+        )
     if hidden := set(paths.every_name(params)) - set(paths.flatten_with_names(params)[0]):
         raise ValueError(
             f"A curvature method calls the model, but optax.masked or optax.partition hides "
