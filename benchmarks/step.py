@@ -76,6 +76,21 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
                 ),
             },
         ),
+        "wrappers": (
+            workloads.MODEL,
+            4,
+            {
+                "adamw": _jax(inner := ot.adamw(RATE), adamw),
+                "grouped, rates": _jax(ot.grouped(inner, rates={"0.*": 1.0, "*": 0.5}), adamw),
+                "grouped, starts": _jax(ot.grouped(inner, starts={"[1-7].*": 1}), adamw),
+                "grouped, max_norm": _jax(ot.grouped(inner, max_norm=1e3), adamw),
+                "optax.clip_by_global_norm, adamw": _jax(
+                    optax.chain(optax.clip_by_global_norm(1e3), inner), adamw
+                ),
+                "averaged": _jax(ot.averaged(inner, 0.99), adamw),
+                "monitored": _jax(ot.monitored(inner), adamw),
+            },
+        ),
         "bfloat16": (
             workloads.MODEL,
             4,

@@ -43,9 +43,13 @@ from optim_transforms._tools.explain import explain
 from optim_transforms._tools.explanation import Explanation
 from optim_transforms._tools.look_ahead import actual_params
 from optim_transforms._tools.schedules import momentum_at_constant_friction
+from optim_transforms._tools.selection import layer_decay, matching
 from optim_transforms._tools.transfer import transfer_state
 from optim_transforms._wrappers.accumulation import accumulate
+from optim_transforms._wrappers.averaging import averaged, averaged_params
+from optim_transforms._wrappers.groups import grouped
 from optim_transforms._wrappers.half_precision import compensated, stochastically_rounded
+from optim_transforms._wrappers.monitoring import metrics, monitored
 
 __all__ = [
     "Buffer",
@@ -59,6 +63,8 @@ __all__ = [
     "adamuon",
     "adamw",
     "add_decayed_weights",
+    "averaged",
+    "averaged_params",
     "bias_correction",
     "compensated",
     "decoupled_weight_decay",
@@ -66,14 +72,19 @@ __all__ = [
     "explain",
     "find_matrices",
     "first_moment",
+    "grouped",
     "heavy_ball",
     "langevin",
+    "layer_decay",
     "leafwise",
     "leapfrog",
     "make_optimizer",
+    "matching",
     "matrixwise",
+    "metrics",
     "momentum",
     "momentum_at_constant_friction",
+    "monitored",
     "muon",
     "nadam",
     "natural_gradient",

@@ -68,7 +68,8 @@ HALF = {"mu_dtype": jnp.bfloat16, "nu_dtype": jnp.bfloat16}
 
 # Traits: "adaptive" steps have a size of their own; "rough" ones are not differentiable; "global"
 # ones mix a leaf's entries; "matrices" allows no other leaf; "users" are not in the package, and
-# their rules' settings have no range.
+# their rules' settings have no range; "follows" has a buffer that follows the parameters, and so
+# moves without a gradient.
 OPTIMIZERS = {
     "sgd": Row(ot.sgd, RATE),
     "sgd-momentum": Row(ot.sgd, RATE | {"momentum": 0.9}),
@@ -182,10 +183,31 @@ BLOCKS = {
     ),
 }
 
+
+def _weighted(**settings):
+    tx = ot.accumulate(ot.adamw(**settings), 2, weighted=True)
+    return tx._replace(update=functools.partial(tx.update, weight=3))
+
+
 WRAPPERS = {
     "accumulate": Row(lambda **s: ot.accumulate(ot.adamw(**s), 2), RATE),
     "compensated": Row(lambda **s: ot.compensated(ot.adamw(**s)), RATE),
     "stochastically_rounded": Row(lambda **s: ot.stochastically_rounded(ot.adamw(**s)), RATE),
+    "accumulate-weighted": Row(_weighted, RATE),
+    "averaged": Row(
+        lambda decay, **s: ot.averaged(ot.adamw(**s), decay, dtype=jnp.bfloat16),
+        RATE | {"decay": 0.9},
+        traits="follows",
+    ),
+    "monitored": Row(lambda **s: ot.monitored(ot.adamw(**s)), RATE, traits="global"),
+    "grouped": Row(
+        lambda factor, max_norm, **s: ot.grouped(
+            ot.adamw(**s), rates={"*": factor}, max_norm=max_norm
+        ),
+        RATE | {"factor": 0.5, "max_norm": 2.0},
+        traits="global",
+    ),
+    "grouped-late": Row(lambda **s: ot.grouped(ot.adamw(**s), starts={"*": 1}), RATE),
 }
 
 

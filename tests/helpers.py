@@ -111,3 +111,22 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     active = False
+
+
+def shapes(tree):
+    """A tree of float32 `ShapeDtypeStruct`s, from one of tuples."""
+    return jax.tree.map(
+        lambda s: jax.ShapeDtypeStruct(s, jnp.float32), tree, is_leaf=lambda s: isinstance(s, tuple)
+    )
+
+
+def run(tx, params, grads, steps, state=None, **extra):
+    """Jitted steps with one gradient. Returns the parameters, the state and the last update."""
+
+    def body(carry, _):
+        updates, state = tx.update(grads, carry[1], carry[0], **extra)
+        return (apply(carry[0], updates), state), updates
+
+    start = params, tx.init(params) if state is None else state
+    (params, state), updates = jax.lax.scan(body, start, length=steps)
+    return params, state, jax.tree.map(lambda u: u[-1], updates)

@@ -63,6 +63,7 @@ def matrixwise(
     *,
     matrices: Routing | None = None,
     seed: int = 0,
+    layout: str | None = None,
 ) -> Transformation:
     """Makes a block from a rule for one matrix. Leaves that are not matrices pass through.
 
@@ -71,7 +72,8 @@ def matrixwise(
     them, so a `lax.cond` on it stays a branch.
 
     A buffer with no `shape` is stored like its leaf. Otherwise `shape` and `initial` speak of one
-    matrix, and the buffer is stored as (the leaf's batch axes.., blocks, *shape).
+    matrix, and the buffer is stored as (the leaf's batch axes.., blocks, *shape). With unequal
+    `blocks` it is a tuple, with one such array for each block.
 
     Args:
         rule: As for `leafwise`.
@@ -79,6 +81,7 @@ def matrixwise(
         settings: As for `leafwise`.
         matrices: Overrides for `find_matrices`. Inside `route`, pass what it found.
         seed: Picks the `key`.
+        layout: As for `find_matrices`.
 
     Examples:
         Scale the weights of each output neuron to a sum of 1:
@@ -89,7 +92,8 @@ def matrixwise(
         [[0.25 0.5 ]
          [0.75 0.5 ]]
     """
-    return _declare(rule, buffers, settings, seed=seed, unit=Unit.MATRIX, routing=finder(matrices))
+    routing = finder(matrices, layout)
+    return _declare(rule, buffers, settings, seed=seed, unit=Unit.MATRIX, routing=routing)
 
 
 def _declare(rule: Any, buffers: Any, settings: Any, **more: Any) -> Transformation:

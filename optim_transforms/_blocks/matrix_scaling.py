@@ -42,7 +42,16 @@ def scale_by_shape(found: Routing, factor: Callable[[int, int], Any]) -> Transfo
     """Multiplies each matrix by `factor(inputs, outputs)`."""
 
     def scale(x: jax.Array, matrix: Matrix) -> jax.Array:
-        return cast(factor(*axes.sides(matrix, x.shape)), x.dtype) * x if x.size else x
+        if not x.size:
+            return x
+        if not axes.is_uneven(matrix):
+            return cast(factor(*axes.sides(matrix, x.shape)), x.dtype) * x
+        inputs = math.prod(x.shape[axis] for axis in matrix.inputs)
+        outputs = {axis % x.ndim for axis in matrix.outputs}
+        ones = jnp.ones([n if axis in outputs else 1 for axis, n in enumerate(x.shape)], x.dtype)
+        return x * axes.map_stacks(
+            lambda stack: cast(factor(inputs, stack.shape[-1]), x.dtype) * stack, ones, matrix
+        )
 
     return build(Declaration(scale, routing=lambda _: found))
 
@@ -55,9 +64,11 @@ def scale_to_adam_rms(found: Routing) -> Transformation:
         if matrix.blocks == 1 or not x.size:
             mean_square = _mean(by_neuron, matrix.outputs)
         else:
-            stack = axes.to_stack(sharding.replicated(by_neuron), matrix)
-            by_block = jnp.broadcast_to(_mean(stack, (-1,)), stack.shape)
-            mean_square = axes.from_stack(by_block, matrix, by_neuron.shape)
+            mean_square = axes.map_stacks(
+                lambda stack: jnp.broadcast_to(_mean(stack, (-1,)), stack.shape),
+                sharding.replicated(by_neuron),
+                matrix,
+            )
         return _ADAM_RMS * elementwise.divide(x, elementwise.root(mean_square))
 
     return build(Declaration(rescale, routing=lambda _: found))

@@ -15,7 +15,9 @@ from optim_transforms._numerics.polar import polar_factors
 from optim_transforms._routing.find import Routing, finder
 
 
-def orthogonalize(*, coefficients: Any = None, matrices: Routing | None = None) -> Transformation:
+def orthogonalize(
+    *, coefficients: Any = None, matrices: Routing | None = None, layout: str | None = None
+) -> Transformation:
     """Moves the singular values of each matrix close to 1.
 
     The Newton-Schulz iteration starts from X = N/‖N‖, and each row (a, b, c) sets A = XXᵀ and
@@ -27,13 +29,14 @@ def orthogonalize(*, coefficients: Any = None, matrices: Routing | None = None) 
             is five rows of (3.4445, -4.7750, 2.0315), which send [0.01, 1] to [0.68, 1.14].
             `zolotarev()` replaces the iteration with a rational function.
         matrices: Overrides for `find_matrices`.
+        layout: As for `find_matrices`.
 
     Examples:
         >>> tx, grads = ot.orthogonalize(), jnp.diag(jnp.array([100.0, 1.0]))
         >>> print(jnp.diag(tx.update(grads, tx.init(grads))[0]).round(1))
         [0.7 0.7]
     """
-    return orthogonalize_routed(finder(matrices), checked("coefficients", coefficients))
+    return orthogonalize_routed(finder(matrices, layout), checked("coefficients", coefficients))
 
 
 def orthogonalize_routed(

@@ -16,6 +16,7 @@ def route(
     on_others: AnyTransformation,
     *,
     matrices: Routing | None = None,
+    layout: str | None = None,
 ) -> Transformation:
     """Sends the leaves that `find_matrices` picks to one block, and the rest to another.
 
@@ -28,6 +29,7 @@ def route(
             it does not see the biases that tell a convolution from a stack.
         on_others: The block for every other leaf.
         matrices: Overrides for `find_matrices`.
+        layout: As for `find_matrices`.
 
     Examples:
         >>> def on_matrices(found):
@@ -44,10 +46,10 @@ def route(
             f"orthogonalize(matrices=found), got a {type(on_matrices).__name__}"
         )
     checks.transformation("on_others", on_others)
-    find = finder(matrices)
+    find = finder(matrices, layout)
 
     def partition(tree: PyTree, found: Routing) -> Transformation:
-        checks.transformation("The result of on_matrices", block := on_matrices(found))
+        checks.transformation("The result of on_matrices", block := on_matrices(dict(found)))
         names, _, structure = paths.flatten_with_names(tree)
         labels = structure.unflatten("matrices" if found.get(n) else "fallback" for n in names)
         sides = {"matrices": inner.alone(block), "fallback": inner.alone(on_others)}

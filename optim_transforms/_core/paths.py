@@ -2,7 +2,7 @@
 
 import collections
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -47,6 +47,20 @@ def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], Any]:
     """
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: node is None)
     return [_join(path) for path, leaf in _entries(tree) if not _is_masked(leaf)], leaves, structure
+
+
+def flatten_to(tree: PyTree, leaves: Collection[str]) -> tuple[list[str], list[Any], Any]:
+    """`flatten_with_names` for buffers: a tuple of arrays under a name in `leaves` stays whole."""
+
+    def is_leaf(path: Any, node: Any) -> bool:
+        if not isinstance(node, tuple) or _is_masked(node):
+            return node is None
+        name = _join(path[:-1] if path[-1:] == (_VALUE_BOX,) else path)
+        return name in leaves and not hasattr(node, "_fields")
+
+    entries, structure = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
+    names = flatten_with_names(jax.tree.unflatten(structure, [0] * len(entries)))[0]
+    return names, [node for _, node in entries], structure
 
 
 def every_name(tree: PyTree) -> list[str]:
@@ -107,6 +121,12 @@ def unboxed(node: Any) -> Any:
 def label(name: str) -> str:
     """How an error message refers to a parameter."""
     return f"params[{name!r}]" if name else "params"
+
+
+def some(names: Sequence[str], shown: int = 1) -> str:
+    """How a message refers to several parameters."""
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(map(label, names[:shown])) + rest
 
 
 def fingerprint(name: str) -> int:

@@ -3,8 +3,8 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
 
 Value = TypeVar("Value")
 
@@ -16,17 +16,46 @@ def select(pattern: str, names: Collection[str]) -> list[str]:
     return list(filter(re.compile(fnmatch.translate(pattern)).match, names))
 
 
-def look_up(argument: str, table: Mapping[str, Value], names: Sequence[str]) -> dict[str, Value]:
+def look_up(argument: str, table: Mapping[str, Value], names: Collection[str]) -> dict[str, Value]:
     """For each name that a pattern of `table` matches, the value of the first that does."""
     known = dict.fromkeys(names)
     chosen: dict[str, Value] = {}
     for pattern, value in table.items():
         if not (matches := select(pattern, known)):
-            near = difflib.get_close_matches(pattern, names, n=4, cutoff=0)
+            near = difflib.get_close_matches(pattern, list(known), n=4, cutoff=0)
+            place = "matching()" if argument == "matching" else f"{argument}="
             raise ValueError(
-                f"The pattern {pattern!r} in {argument}= matches no parameter. A pattern must "
+                f"The pattern {pattern!r} in {place} matches no parameter. A pattern must "
                 f"match a whole path, such as {', '.join(map(repr, near))}."
             )
         for name in matches:
             chosen.setdefault(name, value)
     return chosen
+
+
+def matched(argument: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
+    """The names that any of `patterns` matches. Each must match one."""
+    return set(look_up(argument, dict.fromkeys(patterns), names))
+
+
+def are_patterns(value: Any) -> bool:
+    """Whether `value` is one string, or a collection of strings."""
+    is_collection = isinstance(value, Collection) and not isinstance(value, Mapping)
+    is_collection = is_collection and not hasattr(value, "shape")
+    return isinstance(value, str) or (is_collection and all(isinstance(x, str) for x in value))
+
+
+def as_tuple(argument: str, value: Any) -> tuple[str, ...]:
+    """The patterns in an argument, where one string is one pattern."""
+    if not are_patterns(value):
+        raise ValueError(
+            f"{argument} must be a pattern, such as 'encoder/*', or a list of them, got {value!r}"
+        )
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def from_first_star(pattern: str, name: str) -> str:
+    """The end of a matching `name`, from where the pattern's first `*` begins to match."""
+    head = pattern.partition("*")[0]
+    ends = (at for at in range(len(name) + 1) if fnmatch.fnmatchcase(name[:at], head))
+    return name[next(ends, len(name)) :]

@@ -16,7 +16,9 @@ class Role(enum.Enum):
     COUNTER = "the number of steps taken"
     BUFFERS = "a tree like the parameters"
     BUFFER_GROUP = "a dict of such trees, by name"
-    DERIVED = "a scalar that follows from the step and the settings"
+    LOOSE_BUFFERS = "such a tree, whose leaves may each start afresh in mid-run"
+    CARRIED = "a scalar that goes wherever the buffers go"
+    DERIVED = "a value that follows from the step and the settings"
     REPORT = "a value that no later step depends on"
     TALLY = "the number of gradients that the buffers hold"
     INNER = "the states of the transformations inside"
@@ -29,6 +31,8 @@ class Role(enum.Enum):
 Counter: TypeAlias = Annotated[jax.Array, Role.COUNTER]
 Buffers: TypeAlias = Annotated[Any, Role.BUFFERS]
 BufferGroup: TypeAlias = Annotated[dict[str, Any], Role.BUFFER_GROUP]
+LooseBuffers: TypeAlias = Annotated[Any, Role.LOOSE_BUFFERS]
+Carried: TypeAlias = Annotated[jax.Array, Role.CARRIED]
 Derived: TypeAlias = Annotated[jax.Array, Role.DERIVED]
 Report: TypeAlias = Annotated[jax.Array, Role.REPORT]
 Tally: TypeAlias = Annotated[jax.Array, Role.TALLY]

@@ -11,9 +11,11 @@ from typing import NamedTuple
 from optim_transforms._core.roles import (
     BufferGroup,
     Buffers,
+    Carried,
     Counter,
     Derived,
     Inner,
+    LooseBuffers,
     Marker,
     Report,
     Tally,
@@ -156,10 +158,20 @@ class AccumulateState(NamedTuple):
     inner_state: Inner
 
 
+class WeightedAccumulateState(NamedTuple):
+    """`AccumulateState` with the sums of the weights and of the weighted gradients."""
+
+    step: Counter
+    mini_step: Tally
+    total_weight: Carried
+    weighted_sum: Buffers
+    inner_state: Inner
+
+
 class CompensatedState(NamedTuple):
     """What rounding has dropped from each half-precision parameter."""
 
-    compensation: Buffers
+    compensation: LooseBuffers
     inner_state: Inner
 
 
@@ -167,4 +179,43 @@ class StochasticRoundingState(NamedTuple):
     """The counter from which the rounding bits are drawn."""
 
     step: Counter
+    inner_state: Inner
+
+
+class GroupedState(NamedTuple):
+    """The run's step, and a `GroupState` for start 0 and for each later start, earliest first."""
+
+    step: Counter
+    groups: Inner
+
+
+class GroupState(NamedTuple):
+    """The steps that some leaves have taken, and the last factor of each.
+
+    `factors` is `None` for the other leaves. A floating leaf that is in no group is frozen.
+    """
+
+    step: Counter
+    factors: Derived
+    inner_state: Inner
+
+
+class AveragedState(NamedTuple):
+    """The average of the parameters θ is `average` + `share` · (θ - `average`)."""
+
+    step: Counter
+    average: LooseBuffers
+    total_weight: Carried
+    share: Carried
+    inner_state: Inner
+
+
+class MonitoredState(NamedTuple):
+    """The figures of the last step."""
+
+    step: Counter
+    gradient_norm: Report
+    update_norm: Report
+    param_norm: Report
+    lost_fraction: Report
     inner_state: Inner

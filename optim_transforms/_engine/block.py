@@ -142,7 +142,7 @@ def _run(
     needs_param: bool,
     stream: Any,
 ) -> Result:
-    salted = {n: f"{n}/{leaf.name}" for n, buffer in leaf.buffers.items() if dtypes.is_half(buffer)}
+    salted = {n: f"{n}/{leaf.name}" for n, buffer in leaf.buffers.items() if storage.rounds(buffer)}
     salted |= {} if stream is None else {"key": stream}
     salts = {name: np.uint32(paths.fingerprint(text)) for name, text in salted.items()}
     inputs = rule.Inputs(leaf.update, leaf.buffers, leaf.param if needs_param else None, salts)

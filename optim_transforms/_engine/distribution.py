@@ -44,7 +44,7 @@ _FREE = PartitionSpec.UNCONSTRAINED
 
 
 class _Part(NamedTuple):
-    """Some leaves, by index, that go through the rule together."""
+    """Some pieces of leaves, by index, that go through the rule together."""
 
     indices: tuple[int, ...]
     is_alone: bool
@@ -67,19 +67,25 @@ def _plan(leaves: Sequence[Leaf], matrices: Sequence[Matrix]) -> tuple[tuple[_Pa
     """The rounds, and the parts of each."""
     mesh = sharding.mesh_of([leaf.update for leaf in leaves])
     lengths = [mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes)] if mesh else []
-    devices, sizes = math.prod(lengths), [x.update.size * x.update.dtype.itemsize for x in leaves]
+    pieces = [
+        (leaf, matrix, *piece)
+        for leaf, matrix in zip(leaves, matrices, strict=True)
+        for piece in layouts.pieces(matrix, leaf.update.shape)
+    ]
+    devices = math.prod(lengths)
+    sizes = [math.prod(shape) * leaf.update.dtype.itemsize for leaf, *_, shape in pieces]
     limit = max(LEAST_ROUND_BYTES * devices, sum(sizes) // _ROUNDS)
     # On two mesh axes, a query and an output of one shape are often sharded in opposite ways, and
     # joining them would gather both. A path without its digits tells such leaves apart.
     by_role = sum(sizes) > limit and sum(length > 1 for length in lengths) > 1
 
     parts, groups = [], collections.defaultdict(list)
-    for index, (leaf, matrix) in enumerate(zip(leaves, matrices, strict=True)):
+    for index, (leaf, matrix, own, shape) in enumerate(pieces):
         if sizes[index] and _goes_alone(leaf.update, matrix, sizes[index]):
             parts.append(_Part((index,), is_alone=True))
         elif sizes[index]:
             role = re.sub(r"\d", "", leaf.name) if by_role else None
-            groups[layouts.sides(matrix, leaf.update.shape), leaf.update.dtype, role].append(index)
+            groups[layouts.sides(own, shape), leaf.update.dtype, role].append(index)
     for members in groups.values():
         # A multiple of the devices, so that only the last part needs padding.
         count = math.ceil(sum(sizes[index] for index in members) / limit)
@@ -107,16 +113,26 @@ def _run(
     iterate = jax.jit(lambda stack, values: rule(stack, **values))
 
     def in_rounds(arrays: Sequence[jax.Array], values: Values) -> list[jax.Array]:
-        results, never = list(arrays), None
+        cuts = list(map(layouts.cut, arrays, matrices))
+        pieces = [
+            p for x, m in zip(arrays, matrices, strict=True) for p in layouts.pieces(m, x.shape)
+        ]
+        results, never = list(itertools.chain(*cuts)), None
         for parts in rounds:
             for indices, is_alone in parts:
-                stacks = [layouts.to_stack(_after(never, arrays[i]), matrices[i]) for i in indices]
+                stacks = [
+                    layouts.to_stack(_after(never, results[i]), pieces[i][0]) for i in indices
+                ]
                 done = (_alone if is_alone else _joined)(stacks, values, iterate)
                 for i, stack in zip(indices, done, strict=True):
-                    results[i] = layouts.from_stack(stack, matrices[i], arrays[i].shape)
+                    results[i] = layouts.from_stack(stack, *pieces[i])
             if parts is not rounds[-1]:
                 never = _false_once_ready(done[-1])
-        return results
+        rest = iter(results)
+        return [
+            layouts.join([next(rest) for _ in cut], matrix, array.shape)
+            for cut, matrix, array in zip(cuts, matrices, arrays, strict=True)
+        ]
 
     return sharding.with_free_layout(in_rounds, arrays)(arrays, values)
 

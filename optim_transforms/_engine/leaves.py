@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._core import dtypes, paths, settings
-from optim_transforms._core.types import PyTree, Scalar
+from optim_transforms._core.types import DType, PyTree, Scalar
 from optim_transforms._engine import sharding
 
 
@@ -88,10 +88,16 @@ def align(
     return Aligned(leaves, structure, slots, params is not None)
 
 
-def check_buffer(leaf: Leaf, name: str, expected: tuple[int, ...] | None) -> None:
+def shape_of(buffer: Any) -> Any:
+    """The shape of a buffer, a list of them if it is in pieces, or `None` if there is none."""
+    if isinstance(buffer, tuple):
+        return list(map(shape_of, buffer))
+    return None if buffer is None else jnp.shape(buffer)
+
+
+def check_buffer(leaf: Leaf, name: str, expected: Any) -> None:
     """Refuses a state that was made for other parameters. `None` stands for no buffer."""
-    buffer = leaf.buffers[name]
-    found = jnp.shape(buffer) if dtypes.is_floating(buffer) else None
+    found = shape_of(leaf.buffers[name])
     if found == expected:
         return
     where = f"{name!r} for {paths.label(leaf.name)}"
@@ -164,6 +170,21 @@ def zero_update(leaf: Leaf) -> PyTree:
     return jax.tree.map(zeros, leaf.gradient if leaf.param is None else leaf.param)
 
 
+def output_dtype(leaf: Leaf, otherwise: DType = jnp.float32) -> np.dtype:
+    """The wider of the gradient's and the parameter's dtype."""
+    given = [dtypes.dtype_of(x) for x in (leaf.gradient, leaf.param) if dtypes.is_floating(x)]
+    return dtypes.wider(*given or [otherwise])
+
+
+def check_trains(name: str, buffer: jax.Array, params: Mapping[str, Any]) -> None:
+    """Refuses parameters that lack the leaf of a buffer, or have it in another shape."""
+    if name not in params or jnp.shape(params[name]) != buffer.shape:
+        raise ValueError(
+            f"state has {paths.label(name)} with shape {buffer.shape}, and params does not. Pass "
+            "the parameters that this state trains."
+        )
+
+
 def require_params(params: PyTree, purpose: str) -> None:
     """Refuses `params=None`."""
     if params is None:
@@ -175,10 +196,13 @@ def _slots(tree: PyTree, names: list[str], gradients: list[Any], structure: Any)
     if own_structure == structure:
         return _Slots(arrays, own_structure, list(range(len(arrays))))
     # A buffer may lack its leaf's Flax box, and a None may stand for a subtree, so go by name.
-    own_names = paths.flatten_with_names(tree)[0]
+    trained = {
+        name for name, gradient in zip(names, gradients, strict=True) if gradient is not None
+    }
+    own_names, arrays, own_structure = paths.flatten_to(tree, trained)
     paths.refuse_repeats(own_names)
     positions = {name: position for position, name in enumerate(own_names)}
-    idle = {name for name, gradient in zip(names, gradients, strict=True) if gradient is None}
+    idle = set(names) - trained
     if unmatched := {
         n for n in positions.keys() ^ set(names) if idle.isdisjoint(paths.prefixes(n))
     }:

@@ -11,16 +11,18 @@ from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.types import PyTree
 
 
-def check(mask: Any) -> None:
+def check(mask: Any, argument: str = "mask", expected: str = "a tree of booleans") -> None:
     """Refuses a bare value, which is what `optax.inject_hyperparams` makes of a function."""
     if isinstance(mask, int | float | str | np.generic | np.ndarray | jax.Array):
         raise ValueError(
-            f"mask must be a tree of booleans or a function that returns one, got {mask!r}. "
-            + checks.static_args_hint("mask")
+            f"{argument} must be {expected} or a function that returns one, got {mask!r}. To pick "
+            "leaves by their paths, pass matching(pattern). " + checks.static_args_hint(argument)
         )
 
 
-def selector(mask: Any, params: PyTree, updates: PyTree) -> Callable[[int], bool]:
+def selector(
+    mask: Any, params: PyTree, updates: PyTree, argument: str = "mask"
+) -> Callable[[int], bool]:
     """Tells from the index of a leaf of `updates` whether `mask` picks it.
 
     A mask that is nested as the parameters are is read key by key, since a key may hold a "/".
@@ -31,7 +33,7 @@ def selector(mask: Any, params: PyTree, updates: PyTree) -> Callable[[int], bool
     by_keys, leaves = _unmasked(_as_tree(mask, params)), list(_unmasked(updates))
     by_name = {"/".join(keys): flag for keys, flag in by_keys.items()}
     every = paths.by_keys(params)
-    _refuse_strays(by_name, {"/".join(keys) for keys in every})
+    _refuse_strays(by_name, {"/".join(keys) for keys in every}, argument)
     is_nested_alike = by_keys.keys() <= {keys[:n] for keys in every for n in range(len(keys) + 1)}
     if not is_nested_alike:
         paths.refuse_repeats(map("/".join, leaves))
@@ -41,14 +43,15 @@ def selector(mask: Any, params: PyTree, updates: PyTree) -> Callable[[int], bool
         flags = [by_keys[keys[:n]] for n in range(len(keys) + 1) if keys[:n] in by_keys]
         if not (flags and is_nested_alike):
             flags = [by_name[prefix] for prefix in paths.prefixes(name) if prefix in by_name]
-        return _as_flag(flags[0] if flags else None, name)
+        return _as_flag(flags[0] if flags else None, name, argument)
 
     return picks
 
 
-def picked(mask: Any, params: PyTree) -> list[str]:
+def picked(mask: Any, params: PyTree, argument: str = "mask") -> list[str]:
     """The names of the leaves that `mask` picks."""
-    picks, (names, leaves, _) = selector(mask, params, params), paths.flatten_with_names(params)
+    picks = selector(mask, params, params, argument)
+    names, leaves, _ = paths.flatten_with_names(params)
     return [n for i, n in enumerate(names) if dtypes.is_floating(leaves[i]) and picks(i)]
 
 
@@ -63,21 +66,25 @@ def _as_tree(mask: Any, params: PyTree) -> PyTree:
     return mask(params) if is_function else mask
 
 
-def _refuse_strays(flags: dict[str, Any], names: set[str]) -> None:
+def _refuse_strays(flags: dict[str, Any], names: set[str], argument: str) -> None:
     scopes = {scope for name in names for scope in paths.prefixes(name)}
     for name, flag in flags.items():
         # One None in the parameters may stand for a whole subtree.
         if flag is not None and name not in scopes and names.isdisjoint(paths.prefixes(name)):
-            raise ValueError(f"mask has an entry for {name!r}, which is no parameter. Remove it.")
+            raise ValueError(
+                f"{argument} has an entry for {name!r}, which is no parameter. Remove it."
+            )
 
 
-def _as_flag(flag: Any, name: str) -> bool:
+def _as_flag(flag: Any, name: str, argument: str) -> bool:
     if isinstance(flag, jax.core.Tracer):
         raise ValueError(
-            f"mask is traced at {paths.label(name)}, and must hold Python booleans. "
-            + checks.static_args_hint("mask")
+            f"{argument} is traced at {paths.label(name)}, and must hold Python booleans. "
+            + checks.static_args_hint(argument)
         )
     if flag is None or isinstance(flag, str) or np.ndim(flag) or float(flag) not in (0, 1):
         found = "no entry" if flag is None else f"{flag!r}"
-        raise ValueError(f"mask must be True or False for {paths.label(name)}, found {found}.")
+        raise ValueError(
+            f"{argument} must be True or False for {paths.label(name)}, found {found}."
+        )
     return bool(flag)

@@ -31,6 +31,11 @@ class Notes:
         rounded: The half-precision parameters whose updates it rounds.
         applies_rate: Whether it multiplies the output of its blocks by minus the rate.
         is_branch: Whether it feeds the `merge` function of `parallel`.
+        start: The step at which a group of `grouped` begins.
+        factors: What `rates` gives for each of that group's leaves.
+        frozen: The parameters that a `grouped` freezes.
+        only_freezes: Whether a `grouped` does nothing but freeze leaves.
+        trains: The parameters that an optimizer was given.
         imitates: For each parameter, the other library's optimizer whose numbers it gives.
     """
 
@@ -41,6 +46,11 @@ class Notes:
     rounded: Collection[str] = ()
     applies_rate: bool = False
     is_branch: bool = False
+    start: int = 0
+    factors: Mapping[str, Any] | None = None
+    frozen: Collection[str] = ()
+    only_freezes: bool = False
+    trains: Callable[[], Collection[str]] = tuple
     imitates: Mapping[str, str] | None = None
 
 

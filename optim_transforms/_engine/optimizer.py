@@ -5,7 +5,7 @@ from typing import Any
 
 import optax
 
-from optim_transforms._core import checks, dtypes
+from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.settings import Setting, Time, setting
 from optim_transforms._core.states import AfterRateState, OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree, ScalarOrSchedule, Transformation
@@ -73,7 +73,12 @@ def _optimizer(
             _refuse_optimizers("then", states[-1].after_rate)
         scalars, scalars_after = new_scalars(last_rate, params)
         state = OptimizerState(protocol.new_counter(), scalars["last_rate"], states)
-        return notes.attach(state, scalars_after=scalars_after, applies_rate=applies_rate)
+        return notes.attach(
+            state,
+            scalars_after=scalars_after,
+            applies_rate=applies_rate,
+            trains=lambda: paths.named_leaves(params).keys(),
+        )
 
     def update(
         updates: PyTree, state: OptimizerState, params: PyTree, extra: dict[str, Any]
@@ -110,6 +115,5 @@ def _refuse_optimizers(argument: str, states: tuple[Any, ...]) -> None:
 def _cast(leaf: leaves.Leaf, direction: Any) -> PyTree:
     if leaf.gradient is None or not dtypes.is_floating(direction):
         return leaves.zero_update(leaf)
-    given = [dtypes.dtype_of(x) for x in (leaf.gradient, leaf.param) if dtypes.is_floating(x)]
-    dtype = dtypes.wider(*given or [direction.dtype])
+    dtype = leaves.output_dtype(leaf, direction.dtype)
     return sharding.like(dtypes.as_array(direction, dtype), leaf.param)

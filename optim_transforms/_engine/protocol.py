@@ -42,6 +42,18 @@ def read_refs(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, jax.Ref) else leaf, tree)
 
 
+def find(kind: Any, state: Any, *, outermost: bool = False) -> list[Any]:
+    """The states of a class, or of a tuple of classes, that lie anywhere in `state`, in order."""
+    found = []
+
+    def stops(node: Any) -> bool:
+        found.extend([node] if isinstance(node, kind) else [])
+        return outermost and isinstance(node, kind)
+
+    jax.tree.leaves(state, is_leaf=stops)
+    return found
+
+
 def new_counter() -> jax.Array:
     """A step counter at 0."""
     return jnp.zeros((), jnp.int32)

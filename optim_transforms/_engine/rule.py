@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optim_transforms._core import dtypes, settings
 from optim_transforms._core.matrix import Matrix
@@ -32,7 +33,7 @@ class Inputs(NamedTuple):
 
     update: jax.Array
     buffers: Arrays
-    param: jax.Array | None
+    param: Any
     salts: Arrays
 
 
@@ -63,14 +64,36 @@ class Rule:
         # An array that is closed over would keep its Explicit axes, so each is an argument.
         def flat(inputs: Inputs, step: jax.Array, traced: Arrays, seed: Any) -> list[jax.Array]:
             rule = Rule(block, self.wanted, step, {**self.values, **traced}, seed)
-            output, new = (rule._each_matrix if matrix else rule._call)(inputs, matrix)
-            shared = (storage.shared_axes(block, n, output.shape, matrix) for n in names)
-            return [output, *map(sharding.only_along, [new[n] for n in names], shared)]
+            output, new = (rule._each_piece if matrix else rule._call)(inputs, matrix)
+            kept = [output]
+            for name in names:
+                shared = storage.shared_axes(block, name, output.shape, matrix)
+                kept += [sharding.only_along(x, shared) for x in jax.tree.leaves(new[name])]
+            return kept
 
-        references = [inputs.update, *(inputs.buffers[name] for name in names)]
+        references, structure = jax.tree.flatten([inputs.update, *map(inputs.buffers.get, names)])
         free = sharding.with_free_layout(flat, references)
-        output, *buffers = free(inputs, self.step, traced, self.seed)
+        output, *buffers = jax.tree.unflatten(structure, free(inputs, self.step, traced, self.seed))
         return output, dict(zip(names, buffers, strict=True))
+
+    def _each_piece(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
+        if not axes.is_uneven(matrix):
+            return self._each_matrix(inputs, matrix)
+        shape, cut = inputs.update.shape, functools.partial(axes.cut, matrix=matrix)
+        apart = {name for name in inputs.buffers if storage.is_in_pieces(self.block, name, matrix)}
+        buffers = {name: x if name in apart else cut(x) for name, x in inputs.buffers.items()}
+        updates, params = cut(inputs.update), None if inputs.param is None else cut(inputs.param)
+        outputs, news = [], []
+        for at, (own, _) in enumerate(axes.pieces(matrix, shape)):
+            held = {name: parts[at] for name, parts in buffers.items()}
+            salts = {name: salt + np.uint32(at) for name, salt in inputs.salts.items()}
+            piece = Inputs(updates[at], held, params and params[at], salts)
+            output, new = self._each_matrix(piece, own)
+            outputs.append(output)
+            news.append(new)
+        parts: Arrays = {name: tuple(new.get(name) for new in news) for name in buffers}
+        joined = {n: x if n in apart else axes.join(x, matrix, shape) for n, x in parts.items()}
+        return axes.join(outputs, matrix, shape), joined
 
     def _each_matrix(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
         shape = inputs.update.shape

@@ -17,8 +17,16 @@ from optim_transforms._numerics import rounding
 from optim_transforms._routing import axes
 
 
-def stored_shape(block: Declaration, name: str, leaf: Shape, matrix: Matrix | None) -> Shape | None:
-    """The shape of a block's buffer for a leaf of that shape, or `None` if the leaf has none."""
+def is_in_pieces(block: Declaration, name: str, matrix: Matrix | None) -> bool:
+    """Whether a buffer is a tuple, with an array for each of its leaf's unequal blocks."""
+    has_own_shape = block.unit is Unit.MATRIX and block.buffers[name].shape is not None
+    return has_own_shape and matrix is not None and axes.is_uneven(matrix)
+
+
+def stored_shape(block: Declaration, name: str, leaf: Shape, matrix: Any) -> Any:
+    """The shape of a block's buffer for a leaf of that shape, a list of them, or `None`."""
+    if is_in_pieces(block, name, matrix):
+        return [stored_shape(block, name, shape, own) for own, shape in axes.pieces(matrix, leaf)]
     if block.routing is not None and matrix is None:
         return None
     if block.buffers[name].shape is None:
@@ -42,21 +50,29 @@ def shared_axes(
     return {axis: axis for axis, (own, other) in enumerate(pairs) if own == other}
 
 
-def create(block: Declaration, name: str, param: Any, matrix: Matrix | None) -> jax.Array | None:
+def create(block: Declaration, name: str, param: Any, matrix: Any) -> Any:
     """A parameter's new buffer, on that parameter's devices."""
     if not dtypes.is_floating(param):
         return None
     buffer, leaf = block.buffers[name], jnp.shape(param)
-    if (shape := stored_shape(block, name, leaf, matrix)) is None:
-        return None
-    dtype, value = _dtype(buffer, param), buffer.initial
-    if isinstance(value, Setting):
-        value = value.at_start()
-    elif callable(value):
-        value = _first_array(block, name, leaf, matrix).astype(dtype)
-    if buffer.shape is None and not jnp.ndim(value):
-        return sharding.full_like(param, value, dtype)
-    return sharding.full_along(param, shared_axes(block, name, leaf, matrix), shape, value, dtype)
+
+    def array(matrix_here: Matrix | None, leaf_here: Shape) -> jax.Array | None:
+        if (shape := stored_shape(block, name, leaf_here, matrix_here)) is None:
+            return None
+        dtype, value = dtype_for(buffer, param), buffer.initial
+        if isinstance(value, Setting):
+            value = value.at_start()
+        elif callable(value):
+            value = _first_array(block, name, leaf_here, matrix_here).astype(dtype)
+        if buffer.shape is None and not jnp.ndim(value):
+            return sharding.full_like(param, value, dtype)
+        return sharding.full_along(
+            param, shared_axes(block, name, leaf, matrix), shape, value, dtype
+        )
+
+    if is_in_pieces(block, name, matrix):
+        return tuple(array(*piece) for piece in axes.pieces(matrix, leaf))
+    return array(matrix, leaf)
 
 
 def drop_boxes(block: Declaration, name: str, buffers: PyTree, params: PyTree) -> PyTree:
@@ -64,12 +80,20 @@ def drop_boxes(block: Declaration, name: str, buffers: PyTree, params: PyTree) -
     if block.buffers[name].shape is None:
         return buffers
 
-    def unbox(buffer: Any, param: Any) -> Any:
-        content = paths.unboxed(buffer)
+    def unbox(param: Any, buffer: Any) -> Any:
+        content = paths.children(buffer)[0][0][1] if paths.is_box(param) else buffer
         fits = dtypes.is_floating(content) and content.shape == jnp.shape(paths.unboxed(param))
         return buffer if fits and block.routing is None else content
 
-    return jax.tree.map(unbox, buffers, params, is_leaf=lambda x: x is None or paths.is_box(x))
+    def is_leaf(node: Any) -> bool:
+        return node is None or paths.is_box(node)
+
+    return jax.tree.map(unbox, params, buffers, is_leaf=is_leaf)
+
+
+def rounds(stored: Any) -> bool:
+    """Whether writing to a buffer takes random bits."""
+    return any(map(dtypes.is_half, jax.tree.leaves(stored)))
 
 
 def read(stored: jax.Array, buffer: Buffer, working: np.dtype) -> jax.Array:
@@ -85,8 +109,8 @@ def write(value: jax.Array, old: jax.Array, *counters: Any) -> jax.Array:
     return sharding.like(dtypes.as_array(value, old.dtype), old)
 
 
-def _dtype(buffer: Buffer, param: Any) -> np.dtype:
-    """No complex dtype is narrower than complex64."""
+def dtype_for(buffer: Buffer, param: Any) -> np.dtype:
+    """The dtype in which `buffer` is kept. No complex dtype is narrower than complex64."""
     working, requested = dtypes.working_dtype(param), checks.buffer_dtype("dtype", buffer.dtype)
     precision = jnp.finfo(working if requested is None else requested).dtype
     is_complex = dtypes.is_complex(param) and not buffer.squares
@@ -107,6 +131,9 @@ def _shape_in_rule(block: Declaration, name: str, leaf: Shape, matrix: Matrix | 
 
 
 def _first_array(block: Declaration, name: str, leaf: Shape, matrix: Matrix | None) -> jax.Array:
+    if matrix and block.unit is Unit.MATRIX and axes.is_uneven(matrix):
+        pieces = axes.pieces(matrix, leaf)
+        return axes.join([_first_array(block, name, at, own) for own, at in pieces], matrix, leaf)
     buffer, own = block.buffers[name], _shape_in_rule(block, name, leaf, matrix)
     value = jnp.asarray(buffer.initial(own))
     if value.shape not in (own, ()):

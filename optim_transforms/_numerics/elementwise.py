@@ -1,6 +1,7 @@
 """Elementwise arithmetic that stays finite on finite input and never hides a NaN or infinity."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,12 @@ def bounded_square(x: jax.Array, dtype: DType) -> jax.Array:
 def keep_non_finite(result: jax.Array, x: jax.Array) -> jax.Array:
     """`result`, with NaN wherever `x` is not finite."""
     return result + 0 * x
+
+
+def broadcast_product(x: jax.Array, by: Any) -> jax.Array:
+    """`x` times a real number or array, which may have fewer axes."""
+    by = jnp.asarray(by, jnp.finfo(x.dtype).dtype)
+    return x * by.reshape((1,) * (x.ndim - by.ndim) + by.shape)
 
 
 def sign(x: jax.Array) -> jax.Array:

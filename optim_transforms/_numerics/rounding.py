@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_transforms._core import dtypes
 from optim_transforms._core.types import DType
 
 _GOLDEN = np.uint32(0x9E3779B1)
@@ -32,6 +33,16 @@ def random_bits(shape: tuple[int, ...], *counters: int | jax.Array) -> jax.Array
 def _mix(bits: jax.Array) -> jax.Array:
     # One-to-one, so uniform bits stay uniform. A second round for each entry costs a CPU 12%.
     return (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+
+
+def is_absorbed(x: jax.Array, step: jax.Array) -> jax.Array:
+    """Where `x + step`, rounded to the dtype of `x`, is `x` again."""
+    wide = dtypes.working_dtype(x, step)
+    moved = (x.astype(wide) + step.astype(wide)).astype(x.dtype)
+    if jnp.iscomplexobj(x):
+        return moved == x
+    old, new = (jax.lax.bitcast_convert_type(a, f"uint{8 * x.itemsize}") for a in (x, moved))
+    return (old == new) | ((old | new) << 1 == 0)  # zero has two patterns
 
 
 def round_to_nearest(x: jax.Array, dtype: DType) -> jax.Array:

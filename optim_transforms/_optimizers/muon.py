@@ -33,6 +33,7 @@ def muon(
     fallback: AnyTransformation | None = None,
     mu_dtype: DType | None = None,
     cautious: bool = False,
+    layout: str | None = None,
 ) -> Transformation:
     """Muon: momentum, orthogonalized, for the hidden matrices; another optimizer for the rest.
 
@@ -53,6 +54,7 @@ def muon(
             rate, b1 0.9, b2 0.95 and no decay.
         mu_dtype: The dtype of M, and of the default fallback's first moment.
         cautious: Decay only the entries that the step shrinks anyway, as `add_decayed_weights` can.
+        layout: `"pytorch"` or `"maxtext"`, if the tree has that framework's names and axes.
 
     Examples:
         >>> params = {"kernel": jnp.zeros((25, 25)), "bias": jnp.zeros(25)}
@@ -70,6 +72,7 @@ def muon(
         decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
         matrices=matrices,
+        layout=layout,
         fallback=_fallback(fallback, learning_rate, mu_dtype),
     )
 
@@ -88,6 +91,7 @@ def adamuon(
     eps: ScalarOrSchedule = 1e-8,
     nu_dtype: DType | None = None,
     cautious: bool = False,
+    layout: str | None = None,
 ) -> Transformation:
     """AdaMuon: `muon` with a second moment for each entry of the orthogonalized update.
 
@@ -118,6 +122,7 @@ def adamuon(
         decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
         matrices=matrices,
+        layout=layout,
         fallback=_fallback(fallback, learning_rate, mu_dtype, nu_dtype),
     )
 
@@ -135,6 +140,7 @@ def normuon(
     b2: ScalarOrSchedule = 0.95,
     eps: ScalarOrSchedule = 1e-8,
     cautious: bool = False,
+    layout: str | None = None,
 ) -> Transformation:
     """NorMuon: `muon` with one second moment for each output neuron, at almost no extra memory.
 
@@ -165,6 +171,7 @@ def normuon(
         decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
         matrices=matrices,
+        layout=layout,
         fallback=_fallback(fallback, learning_rate, mu_dtype),
     )
 
@@ -177,6 +184,7 @@ def _muon_family(
     decay: Transformation,
     coefficients: Any,
     matrices: Routing | None,
+    layout: str | None,
     fallback: AnyTransformation,
 ) -> Transformation:
     rate, function = setting("learning_rate", learning_rate), checked("coefficients", coefficients)
@@ -190,7 +198,9 @@ def _muon_family(
             scale_by_rate(rate),
         )
 
-    return optimizer_with_rate_inside(rate, route(for_matrices, fallback, matrices=matrices))
+    return optimizer_with_rate_inside(
+        rate, route(for_matrices, fallback, matrices=matrices, layout=layout)
+    )
 
 
 def _momentum(decay: ScalarOrSchedule, nesterov: bool, mu_dtype: DType | None) -> Transformation:

@@ -28,6 +28,11 @@ def is_layer(module: Any) -> bool:
     return bool(_kinds(module) & (_DENSE | _CONVOLUTION | _OTHER))
 
 
+def is_table(module: Any) -> bool:
+    """Whether `module` is an `Embedding`."""
+    return "Embedding" in _kinds(module)
+
+
 def layout(module: Any, field: str, rank: int) -> Matrix | None:
     """The axes of a layer's array: (.., out, in, window..), where the leading ones are a stack."""
     kinds = _kinds(module)

@@ -1,24 +1,34 @@
 """`find_matrices`: the user's overrides first, then names, module types and shapes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 
-from optim_transforms._core import dtypes, paths, patterns
+from optim_transforms._core import checks, dtypes, paths, patterns
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import PyTree
-from optim_transforms._routing import equinox, names
+from optim_transforms._routing import doubts, equinox, names
 from optim_transforms._routing.axes import check_fits
-from optim_transforms._routing.kernels import Kernels
+from optim_transforms._routing.maxtext import MaxTextReader
+from optim_transforms._routing.pytorch import PyTorchReader
+from optim_transforms._routing.readings import Reader, Reading
 
 Routing: TypeAlias = Mapping[str, Matrix | None]
 
-# Tables have the same layout in every framework, and PyTorch reads their rows as outputs.
-_BY_ROWS = Matrix(inputs=(1,), outputs=(0,))
+_READERS = {None: Reader, "pytorch": PyTorchReader, "maxtext": MaxTextReader}
 
 
-def find_matrices(params: PyTree, overrides: Routing | None = None) -> dict[str, Matrix | None]:
+class Found(dict[str, Matrix | None]):
+    """A routing, with what `explain` says of it."""
+
+    reasons: dict[str, str]
+    warnings: Callable[[], Iterator[str]]
+
+
+def find_matrices(
+    params: PyTree, overrides: Routing | None = None, *, layout: str | None = None
+) -> dict[str, Matrix | None]:
     """Says for each leaf whether Muon takes it, and along which axes.
 
     Dense layers, convolutions and attention are matrices, also when stacked by `scan` or `vmap`.
@@ -28,6 +38,7 @@ def find_matrices(params: PyTree, overrides: Routing | None = None) -> dict[str,
     Args:
         params: Parameters, or their shapes, from Flax, Equinox, Haiku or plain containers.
         overrides: Maps glob patterns over the paths to a `Matrix` or `None`. The first match wins.
+        layout: `"pytorch"` or `"maxtext"`, if the tree has that framework's names and axes.
 
     Returns:
         One entry for each leaf, in order, under its path joined by "/". `None` means the fallback.
@@ -41,65 +52,63 @@ def find_matrices(params: PyTree, overrides: Routing | None = None) -> dict[str,
         >>> ot.find_matrices(params, {"qkv": ot.Matrix((0,), (1,), blocks=3)})
         {'embedding': None, 'qkv': Matrix(inputs=(0,), outputs=(1,), blocks=3)}
     """
-    return _classify(params, overrides, by_role=True)
+    return dict(finder(overrides, layout)(params))
 
 
-def _classify(
-    params: PyTree, overrides: Routing | None, *, by_role: bool
-) -> dict[str, Matrix | None]:
-    """`find_matrices`. Without `by_role` every leaf of rank 2 is a matrix, as in PyTorch."""
+def finder(
+    overrides: Routing | None, layout: str | None = None, *, by_role: bool = True
+) -> Callable[[PyTree], Found]:
+    """The function that routes a tree. Without `by_role` every leaf of rank 2 is a matrix."""
     _check_overrides(overrides)
-    leaves = paths.named_leaves(params)
-    chosen = (
-        patterns.look_up("matrices", overrides or {}, paths.every_name(params)) if leaves else {}
-    )
+    checks.choice("layout", layout, _READERS)
+    return lambda params: _find(params, overrides or {}, _reader(params, layout, by_role=by_role))
+
+
+def tables(params: PyTree) -> list[str]:
+    """The names of the embeddings, the tables of positions and the learned tokens."""
+    reader, leaves = _reader(params, "pytorch"), paths.named_leaves(params)
+
+    def is_table(parts: names.Parts, parent: Any) -> bool:
+        if len(reader.shapes.get(parts, ())) < 2 or reader.is_head(parts):
+            return False
+        return equinox.is_table(parent) if equinox.is_layer(parent) else reader.is_table(parts)
+
+    pairs = zip(leaves, equinox.parents(params), strict=True)
+    return [name for name, parent in pairs if is_table(names.split(name), parent)]
+
+
+def _reader(params: PyTree, layout: str | None, *, by_role: bool = True) -> Reader:
     shapes = {
-        names.split(name): jnp.shape(leaf)
-        for name, leaf in leaves.items()
-        if dtypes.is_floating(leaf)
+        n: jnp.shape(x) for n, x in paths.named_leaves(params).items() if dtypes.is_floating(x)
     }
     # A frozen leaf is not routed, but it still tells what its neighbours are.
-    absent = paths.absent_leaves(params).items()
-    shapes |= {names.split(name): shape for name, shape in absent if shape is not None}
-    kernels, shared = Kernels(shapes), names.common_length(shapes)
+    every = shapes | paths.absent_leaves(params)
+    by_parts = {names.split(name): shape for name, shape in every.items() if shape is not None}
+    return _READERS[layout](by_parts, by_role=by_role)
 
-    def decide(name: str, leaf: Any, parent: Any) -> Matrix | None:
+
+def _find(params: PyTree, overrides: Routing, reader: Reader) -> Found:
+    leaves = paths.named_leaves(params)
+    chosen = patterns.look_up("matrices", overrides, paths.every_name(params)) if leaves else {}
+    given, read, ambiguous = {}, {}, []
+    for (name, leaf), parent in zip(leaves.items(), equinox.parents(params), strict=True):
         if not dtypes.is_floating(leaf):
-            return None
-        parts, shape = names.split(name), jnp.shape(leaf)
-        if name in chosen:
-            if (matrix := chosen[name]) is not None:
-                check_fits(matrix, name, shape)
-            return matrix
-        rank = len(shape)
-        any_role = rank == 2 and not by_role
-        if rank < 2 or (names.is_head(parts, shared) and not any_role):
-            return None
-        if equinox.is_layer(parent):
-            return equinox.layout(parent, parts[-1], rank) or (_BY_ROWS if any_role else None)
-        if names.is_bias_or_gain(parts) or names.is_table(parts, rank):
-            return _BY_ROWS if any_role else None
-        if rank == 2:
-            return Matrix(inputs=(0,), outputs=(1,))
-        if parts[-1] in ("kernel", "w") and (matrix := kernels.layout(parts)):
-            return matrix
-        raise ValueError(
-            f"{paths.label(name)} has shape {shape}, and its axes are ambiguous. Pass matrices="
-            f"{{{name!r}: Matrix(inputs=({rank - 2},), outputs=({rank - 1},))}}, or None for the "
-            "fallback. That entry reads it as a stack of matrices: if it is one layer, with a "
-            "window or with heads, list all of its input axes and all of its output axes."
-        )
-
-    return {
-        name: decide(name, leaf, parent)
-        for (name, leaf), parent in zip(leaves.items(), equinox.parents(params), strict=True)
-    }
-
-
-def finder(overrides: Routing | None, *, by_role: bool = True) -> Callable[[PyTree], Routing]:
-    """The function that routes a tree. The overrides are checked now."""
-    _check_overrides(overrides)
-    return lambda params: _classify(params, overrides, by_role=by_role)
+            given[name] = Reading(None, "not floating point")
+        elif name in chosen:
+            if matrix := chosen[name]:
+                check_fits(matrix, name, jnp.shape(leaf))
+            given[name] = Reading(matrix, "given in matrices=")
+        elif reading := reader.read(names.split(name), jnp.ndim(leaf), parent):
+            read[name] = reading
+        else:
+            ambiguous.append(name)
+    if ambiguous:
+        raise ValueError(doubts.ambiguity(reader, ambiguous))
+    readings = given | read
+    found = Found((name, readings[name].matrix) for name in leaves)
+    found.reasons = {name: reading.reason for name, reading in readings.items()}
+    found.warnings = lambda: doubts.warnings(reader, read)
+    return found
 
 
 def _check_overrides(overrides: Any) -> None:

@@ -1,6 +1,7 @@
 """The axes of a Flax `kernel` or a Haiku `w` of rank 3 or more, from the leaves around it."""
 
 import collections
+import functools
 
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._routing import names
@@ -9,7 +10,7 @@ from optim_transforms._routing.names import Parts
 Shape = tuple[int, ...]
 
 _ATTENTION = ("query", "key", "value", "out")
-_WIDEST_WINDOW = 32  # a vision transformer's largest usual patch
+WIDEST_WINDOW = 32  # a vision transformer's largest usual patch
 
 
 class Kernels:
@@ -18,6 +19,8 @@ class Kernels:
     def __init__(self, shapes: dict[Parts, Shape]) -> None:
         self._shapes = shapes
         self._scopes: dict[Parts, list[Parts]] = collections.defaultdict(list)
+        # Every kernel asks about the scopes above it, and each answer reads the whole scope.
+        self._stack_depth = functools.cache(self._common_stack)
         for parts in shapes:
             for depth in range(len(parts)):
                 self._scopes[parts[:depth]].append(parts)
@@ -25,16 +28,20 @@ class Kernels:
     def layout(self, parts: Parts) -> Matrix | None:
         """The kernel's axes, or `None` if nothing settles them."""
         rank = len(self._shapes[parts])
-        if self._in_attention(parts):
+        if self.in_attention(parts):
             split = rank - 1 if parts[-2] == "out" else rank - 2
             return Matrix(tuple(range(rank - 3, split)), tuple(range(split, rank)))
-        bias = self._shapes.get((*parts[:-1], "bias" if parts[-1] == "kernel" else "b"))
+        bias = self.bias(parts)
         if parts[-1] == "w" and names.is_convolution(parts):
             return self._haiku_convolution(parts, bias)
         if bias:
             return self._by_bias(parts, bias)
         stacked = self._stacked_axes(parts)
         return None if stacked is None else _after_stack(stacked, rank)
+
+    def bias(self, parts: Parts) -> Shape | None:
+        """The shape of the kernel's bias."""
+        return self._shapes.get((*parts[:-1], "bias" if parts[-1] == "kernel" else "b"))
 
     def _haiku_convolution(self, parts: Parts, bias: Shape | None) -> Matrix | None:
         """(window.., in, out), or (window.., out, in) if it is transposed."""
@@ -71,7 +78,8 @@ class Kernels:
             return Matrix(tuple(range(split)), tuple(range(split, rank)))
         return _after_stack(stacked, rank) if is_stack else None
 
-    def _in_attention(self, parts: Parts) -> bool:
+    def in_attention(self, parts: Parts) -> bool:
+        """Whether this is one of the four kernels of Flax's attention, with an axis of heads."""
         if len(parts) < 2 or parts[-2] not in _ATTENTION:
             return False
         four = [self._shapes.get((*parts[:-2], name, "kernel"), ()) for name in _ATTENTION]
@@ -90,11 +98,11 @@ class Kernels:
             return len(shape) - 2
         stacked = max(self._stack_depth(parts[:depth]) for depth in range(len(parts)))
         rest = shape[stacked:]
-        is_window = len(rest) == 4 and max(rest[:2]) <= _WIDEST_WINDOW
+        is_window = len(rest) == 4 and max(rest[:2]) <= WIDEST_WINDOW
         is_window = is_window and (rest[0] == rest[1] or 1 in rest[:2])
         return stacked if len(rest) == 2 or is_window or names.is_convolution(parts) else None
 
-    def _stack_depth(self, scope: Parts) -> int:
+    def _common_stack(self, scope: Parts) -> int:
         """How many leading axes all leaves under `scope` share as a stack."""
         members = self._scopes[scope]
         shapes = [self._shapes[parts] for parts in members]

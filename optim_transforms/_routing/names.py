@@ -88,6 +88,21 @@ def is_dense(parts: Parts) -> bool:
     return module[-1:] in (["dense"], ["linear"])
 
 
+def is_projection(parts: Parts) -> bool:
+    """Whether the leaf's module has any name for a dense layer, or lies among experts."""
+    return bool(_DENSE.intersection(_owner(parts))) or is_expert(parts)
+
+
+def is_expert(parts: Parts) -> bool:
+    """Whether the path speaks of a mixture of experts."""
+    return any({"expert", "experts", "moe"}.intersection(_words(part)) for part in parts)
+
+
+def is_einsum(parts: Parts) -> bool:
+    """Whether the leaf's module calls itself an einsum, whose axes no shape can tell."""
+    return len(parts) > 1 and "einsum" in _words(parts[-2])
+
+
 def is_stack(part: str) -> bool:
     """Whether a module's name suggests many layers in one: "blocks", but not "blocks_3"."""
     found = _words(part)

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
+import optax
 
 from optim_transforms._core import dtypes, paths, roles
 from optim_transforms._core.roles import Role
@@ -13,6 +14,8 @@ from optim_transforms._core.states import (
     BiasCorrectionState,
     BlockState,
     FirstMomentState,
+    GroupedState,
+    GroupState,
     SecondMomentState,
 )
 from optim_transforms._core.types import AnyTransformation, PyTree
@@ -22,6 +25,7 @@ from optim_transforms._tools import foreign
 Result = TypeVar("Result")
 # The field name of a state that is one array or tree.
 BARE = "state"
+_BUFFERS = (Role.BUFFERS, Role.LOOSE_BUFFERS, Role.BUFFER_GROUP)
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,6 +73,24 @@ class Node:
             return ()
         return (*self.parent.labels, *[self.key] * isinstance(self.parent.value, Mapping))
 
+    @functools.cached_property
+    def group(self) -> "Node | None":
+        """The innermost group of `grouped` that this node is, or lies in."""
+        return next((node for node in self.lineage() if isinstance(node.value, GroupState)), None)
+
+    @functools.cached_property
+    def members(self) -> set[str]:
+        """The parameters that a group trains."""
+        return set(paths.named_leaves(self.value.factors))
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether the children run one after another."""
+        holder = self.parent and self.parent.value
+        if type(self.value) is tuple:
+            return not isinstance(holder, GroupedState)
+        return isinstance(self.value, dict) and not isinstance(holder, optax.PartitionState)
+
     def walk(self) -> Iterator["Node"]:
         """This node and all below it, in the order in which they run."""
         yield self
@@ -100,11 +122,9 @@ class Node:
             if self.roles[field] is Role.INNER:
                 return next(rebuilt)
             if self.roles[field] is Role.BUFFER_GROUP:
-                return {
-                    n: paths.replace_leaves(tree, buffers.get(n, {})) for n, tree in part.items()
-                }
-            if self.roles[field] is Role.BUFFERS:
-                return paths.replace_leaves(part, buffers.get(field, {}))
+                return {n: _replaced(tree, buffers.get(n, {})) for n, tree in part.items()}
+            if self.roles[field] in _BUFFERS:
+                return _replaced(part, buffers.get(field, {}))
             return shared.get(field, part)
 
         if self.is_bare:
@@ -115,7 +135,7 @@ class Node:
 
 def dissect(state: Any, params: PyTree) -> Node:
     """The tree of `state`, which belongs to parameters like `params`."""
-    reader = foreign.Reader(params)
+    reader, names = foreign.Reader(params), paths.named_leaves(params)
 
     def visit(value: Any, parent: Node | None, key: str) -> Node:
         declared = roles.of(value)
@@ -124,15 +144,32 @@ def dissect(state: Any, params: PyTree) -> Node:
             role = node.roles[field] = declared.get(field) or reader.role(value, field, part)
             if role is Role.INNER:
                 node.children.append(visit(part, node, field))
-            elif role in (Role.BUFFERS, Role.BUFFER_GROUP):
+            elif role in _BUFFERS:
                 trees = part if role is Role.BUFFER_GROUP else {field: part}
-                named = {name: paths.named_leaves(tree) for name, tree in trees.items()}
+                named = {
+                    name: _named(tree, names if declared else ()) for name, tree in trees.items()
+                }
                 node.buffers |= {name: arrays for name, arrays in named.items() if arrays}
             elif jax.tree.leaves(part):
                 node.shared[field] = part
         return node
 
     return visit(state, None, "")
+
+
+def _named(buffers: PyTree, params: Collection[str]) -> dict[str, Any]:
+    pairs = [
+        pair
+        for pair in zip(*paths.flatten_to(buffers, params)[:2], strict=True)
+        if pair[1] is not None
+    ]
+    paths.refuse_repeats(name for name, _ in pairs)
+    return dict(pairs)
+
+
+def _replaced(buffers: PyTree, values: Mapping[str, Any]) -> PyTree:
+    names, old, structure = paths.flatten_to(buffers, values)
+    return structure.unflatten(map(values.get, names, old))
 
 
 def named_arrays(params: PyTree) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping
 
 from optim_transforms._core.roles import Role
+from optim_transforms._core.states import GroupedState
 from optim_transforms._tools import anatomy, meaning
 from optim_transforms._tools.anatomy import Node
 from optim_transforms._tools.pairing import Sources, accumulators
@@ -24,6 +25,7 @@ class Clocks:
         statistics: The buffers of each new node that cannot start afresh in mid-run.
         old: The old state, if it is one of JAX.
         trained: The parameters that the old state speaks of, less those that were discarded.
+        taken: The steps of each parameter under an old `grouped`.
         overall: The step of a stage that nothing else dates.
         is_stated: Whether the user gave `overall`.
     """
@@ -33,6 +35,7 @@ class Clocks:
     statistics: Mapping[Node, Collection[str]]
     old: Node | None
     trained: Collection[str]
+    taken: Mapping[str, int]
     overall: int
     is_stated: bool
 
@@ -40,10 +43,14 @@ class Clocks:
         """The steps behind a node, or `None` if it starts fresh."""
         if self.sources[node]:
             return max(source.step for source in self.sources[node])
-        if self._starts_fresh(node):
+        # The run goes on, though every leaf that it has trained so far may now be frozen.
+        is_run = isinstance(node.value, GroupedState) and not node.labels
+        if not is_run and self._starts_fresh(node):
             return None
         if node in self.pairs and (own := counts([self.pairs[node]])):
             return max(own)
+        if (steps_of_members := self._as_before(node)) is not None:
+            return steps_of_members
         depth, scopes = accumulators(node), list(node.lineage())
         for scope in (scope for scope in scopes if scope.labels == node.labels):
             if steps := self._steps(n for n in scope.walk() if accumulators(n) == depth):
@@ -56,7 +63,15 @@ class Clocks:
             return self._stated(node)
         return max(next(filter(None, (self._steps(s.walk()) for s in scopes)), [self.overall]))
 
+    def _as_before(self, node: Node) -> int | None:
+        """The old steps of the leaves of this node's group, where no buffer tells them."""
+        if node.group is None or self._steps(node.group.walk()):
+            return None
+        return max((self.taken[n] for n in node.group.members if n in self.taken), default=None)
+
     def _starts_fresh(self, node: Node) -> bool:
+        if self._as_before(node) == 0:
+            return True
         # Such a stage may correct the bias of what it holds by its own count.
         holds_something = (node.buffers and not node.fields(Role.TALLY)) or (
             node.fields(Role.UNKNOWN) and node not in self.pairs
@@ -118,3 +133,13 @@ class Clocks:
 def counts(nodes: Iterable[Node]) -> list[int]:
     """The values of the step counters of `nodes`."""
     return [count for node in nodes for count in node.integers(Role.COUNTER)]
+
+
+def own_steps(old: Node | None, params: Iterable[str]) -> dict[str, int]:
+    """The steps of each leaf in the groups of `old`, and 0 for those that it has frozen."""
+    groups = [node for node in old.walk() if node is node.group] if old else []
+    # Inside a partition, a leaf that is in no group may be another optimizer's.
+    steps = dict.fromkeys(params, 0) if any(not group.labels for group in groups) else {}
+    for group in groups:
+        steps |= dict.fromkeys(group.members, max(counts([group])))
+    return steps

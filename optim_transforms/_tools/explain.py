@@ -1,23 +1,27 @@
 """Finds what a transformation keeps for each parameter, from shapes alone."""
 
 import collections
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._routing.find import Found
 from optim_transforms._tools import anatomy, hazards
-from optim_transforms._tools.explanation import Explanation, Row
+from optim_transforms._tools.explanation import Explanation, Note, Row
 
 
 def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
-    """Lists each parameter's buffers and their size, and Muon's routing where it applies.
+    """Lists each parameter's buffers and their size, its group and decay, and Muon's routing.
 
     It allocates nothing, so it works on the shapes of a model that does not fit in memory. It
-    warns of half-precision parameters that no rounding wrapper covers, of a stage that follows
-    such a wrapper, and of an optimizer that is nested in `make_optimizer`.
+    warns of what runs and is likely wrong: half-precision parameters that no rounding wrapper
+    covers, wrappers in a wrong order, buffers for frozen leaves, and doubtful routing.
 
     Args:
         tx: Any transformation.
@@ -38,11 +42,16 @@ def _explanation(root: anatomy.Node, params: PyTree) -> Explanation:
     arrays = anatomy.named_arrays(params)
     buffers, shared = collections.defaultdict(list), []
     routing: dict[str, Any] = {}
+    reasons: dict[str, str] = {}
+    doubts: list[str] = []
     for node in root.walk():
         # A block inside `route` sees only the matrices, so the outermost routing is the true one.
-        routing = {**(node.notes.routing or {}), **routing}
-        shared += [(field, _bytes(value)) for field, value in node.shared.items()]
-        for field, named in node.buffers.items():
+        if isinstance(found := node.notes.routing, Found) and found.keys() - routing.keys():
+            reasons, doubts = found.reasons | reasons, [*doubts, *found.warnings()]
+        routing = {**(found or {}), **routing}
+        by_leaf = {"factors": paths.named_leaves(node.value.factors)} if node is node.group else {}
+        shared += [(field, _bytes(x)) for field, x in node.shared.items() if field not in by_leaf]
+        for field, named in (node.buffers | by_leaf).items():
             for name, buffer in named.items():
                 if (owner := _owner(name, arrays)) is None:
                     shared.append((f"{field}/{name}", _bytes(buffer)))
@@ -54,14 +63,54 @@ def _explanation(root: anatomy.Node, params: PyTree) -> Explanation:
             shape=jnp.shape(param),
             dtype=str(dtypes.dtype_of(param)),
             buffers=tuple(
-                (field, str(jnp.asarray(buffer).dtype)) for field, buffer in buffers[name]
+                (field, str(jnp.asarray(jax.tree.leaves(buffer)[0]).dtype))
+                for field, buffer in buffers[name]
+                if jax.tree.leaves(buffer)
             ),
             bytes=_bytes([buffer for _, buffer in buffers[name]]),
             routing=(routing[name] or "fallback") if name in routing else None,
         )
         for name, param in arrays.items()
     )
-    return Explanation(rows, tuple(shared), _bytes(root.value), tuple(hazards.find(root, arrays)))
+    notes = _notes(root, arrays, reasons)
+    trained = {name: param for name, param in arrays.items() if not notes[name].frozen}
+    warnings = dict.fromkeys([*hazards.find(root, trained), *doubts])
+    return Explanation(rows, tuple(shared), _bytes(root.value), tuple(warnings), notes)
+
+
+def _notes(root: anatomy.Node, params: dict[str, Any], reasons: dict[str, str]) -> dict[str, Note]:
+    notes = {name: Note(reason=reasons.get(name)) for name in params}
+
+    def note(names: Iterable[str], **facts: Any) -> None:
+        notes.update({name: notes[name]._replace(**facts) for name in names if name in notes})
+
+    nodes = list(root.walk())
+    for node in nodes:
+        note(node.notes.trains(), decayed=False)
+    for node in nodes:
+        # An optimizer of Optax, such as Muon's fallback, does not say whether it decays.
+        note(
+            () if node.is_ours else (n for named in node.buffers.values() for n in named),
+            decayed=None,
+        )
+        note(node.notes.frozen, frozen=True, decayed=False)
+        for name, factor in (node.notes.factors or {}).items():
+            old = notes[name]
+            note(
+                [name], factor=_product(old.factor, factor), start=max(old.start, node.notes.start)
+            )
+    for node in nodes:
+        note(node.notes.decayed() if node.notes.decayed else (), decayed=True)
+    return notes
+
+
+def _product(outer: Any, inner: Any) -> Any:
+    """The factor of a leaf under two `grouped`s."""
+    if isinstance(outer, float) and outer == 1:
+        return inner
+    if callable(outer) or callable(inner):
+        return lambda step: math.prod(x(step) if callable(x) else x for x in (outer, inner))
+    return np.asarray(outer) * np.asarray(inner)
 
 
 def _owner(name: str, params: dict[str, Any]) -> str | None:

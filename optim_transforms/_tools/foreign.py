@@ -35,6 +35,14 @@ CORRECTED_MAXIMUM = {"ScaleByAmsgradState"}
 # The stage of a constant rate has an empty state, like many others.
 SCHEDULED_RATE, POSSIBLE_RATE = optax.ScaleByScheduleState, optax.EmptyState
 
+# The stages that call a schedule with a count of their own.
+SCHEDULED = {
+    "InjectHyperparamsState",
+    "ScaleByScheduleState",
+    "WeightDecaySchedule",
+    "WrappedScheduleState",
+}
+
 _COUNTERS = ("count", "step", "gradient_step")
 # When the parameters are one scalar, only its name tells a buffer from a shared number.
 _BUFFERS = {*STATISTICS, "trace", "acc_grads"}

@@ -5,29 +5,41 @@ from typing import Any
 
 import optax
 
-from optim_transforms._core import dtypes, paths
+from optim_transforms._core import dtypes, states
+from optim_transforms._core.paths import some
 from optim_transforms._core.states import OptimizerState
+from optim_transforms._tools import foreign
 from optim_transforms._tools.anatomy import Node
+
+_ORDER = "accumulate(monitored(compensated(averaged(grouped(optimizer)))))"
+_WRAPPERS = {
+    states.AccumulateState: "accumulate",
+    states.WeightedAccumulateState: "accumulate",
+    states.AveragedState: "averaged",
+    states.CompensatedState: "compensated",
+    states.GroupedState: "grouped",
+    states.MonitoredState: "monitored",
+}
+# What goes wrong when the first wrapper is around the second.
+_MISPLACED = {
+    ("averaged", "accumulate"): "the average moves at every call, not at every real step",
+    ("monitored", "accumulate"): "the metrics are those of a micro-batch",
+    ("grouped", "accumulate"): "max_norm, starts and schedules in rates act on micro-batches",
+    ("grouped", "monitored"): "the metrics leave out the factors, the clip and the other groups",
+    ("grouped", "averaged"): "the average of a late leaf begins only at its start",
+}
 
 
 def find(root: Node, params: Mapping[str, Any]) -> Iterator[str]:
-    """A line for each hazard in a state from `trace_init`."""
+    """A line for each hazard in a state from `trace_init`. `params` lacks the frozen leaves."""
     nodes = list(root.walk())
-    rounded = {name for node in nodes for name in node.notes.rounded}
-    if exposed := [n for n, p in params.items() if dtypes.is_half(p) and n not in rounded]:
+    yield from _of_precision(nodes, params)
+    yield from _of_order(nodes)
+    yield from _of_waste(nodes, params)
+    if any(n.kind in foreign.SCHEDULED and n.group and n.group.notes.start for n in nodes):
         yield (
-            f"Warning: half precision will round away small updates of {_some(exposed)}. Wrap the "
-            "optimizer in compensated or stochastically_rounded."
-        )
-    if tiny := [name for name, param in params.items() if dtypes.is_tiny(param)]:
-        yield (
-            f"Warning: float8 will round away most updates of {_some(tiny)}. Keep what you train "
-            "in bfloat16 or float32, and cast it inside the model."
-        )
-    if followed := [name for node in nodes if _is_followed(node) for name in node.notes.rounded]:
-        yield (
-            f"Warning: a stage follows the rounding wrapper. If it changes the update of "
-            f"{_some(followed)}, that is rounded away again. Wrap the whole chain."
+            "Warning: a schedule of Optax counts its own steps, so for a leaf in starts= it begins "
+            "only at that start. The optimizers of this library give it the run's step."
         )
     if any(map(_is_nested_optimizer, nodes)):
         yield (
@@ -37,27 +49,82 @@ def find(root: Node, params: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def _some(names: list[str]) -> str:
-    return paths.label(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-
-def _is_followed(node: Node) -> bool:
-    """Whether a later stage of some chain gets the output of `node`."""
-    for stage in node.lineage():
-        chain = stage.parent
-        if chain is None:
-            break
-        if type(chain.value) is tuple and stage is not chain.children[-1]:
-            return True
-        is_partition = chain.parent is not None and isinstance(
-            chain.parent.value, optax.PartitionState
+def _of_precision(nodes: list[Node], params: Mapping[str, Any]) -> Iterator[str]:
+    rounded = {name for node in nodes for name in node.notes.rounded}
+    if exposed := [n for n, p in params.items() if dtypes.is_half(p) and n not in rounded]:
+        yield (
+            f"Warning: half precision will round away small updates of {some(exposed)}. Wrap the "
+            "optimizer in compensated or stochastically_rounded."
         )
-        if (
-            isinstance(chain.value, dict)
-            and not is_partition
-            and stage.key != str([*chain.value][-1])
-        ):
+    if tiny := [name for name, param in params.items() if dtypes.is_tiny(param)]:
+        yield (
+            f"Warning: float8 will round away most updates of {some(tiny)}. Keep what you train "
+            "in bfloat16 or float32, and cast it inside the model."
+        )
+    followed = [name for node in nodes for name in node.notes.rounded if _is_followed(node, name)]
+    if followed := [name for name in followed if name in params]:
+        yield (
+            f"Warning: a stage follows the rounding wrapper. If it changes the update of "
+            f"{some(followed)}, that is rounded away again. Wrap the whole chain."
+        )
+
+
+def _of_order(nodes: list[Node]) -> Iterator[str]:
+    for node in nodes:
+        for above in node.lineage() if _wrapper(node) else ():
+            pair = _wrapper(above), _wrapper(node)
+            if pair in _MISPLACED and not above.notes.only_freezes:
+                yield (
+                    f"Warning: {pair[0]} is around {pair[1]}, so {_MISPLACED[pair]}. Nest the "
+                    f"wrappers as {_ORDER}."
+                )
+
+
+def _of_waste(nodes: list[Node], trained: Mapping[str, Any]) -> Iterator[str]:
+    for node in filter(_wrapper, nodes):
+        held = dict.fromkeys(name for named in node.buffers.values() for name in named)
+        if frozen := [name for name in held if name not in trained]:
+            yield (
+                f"Warning: {_wrapper(node)} keeps buffers for {some(frozen)}, though frozen: a "
+                "stage between it and grouped hides that. Put that stage inside grouped."
+            )
+        for partition in filter(_has_stateless_side, node.walk()):
+            busy = {name for inner in partition.walk() for name in _names_in(inner)}
+            if idle := [name for name in held if name not in busy]:
+                yield (
+                    f"Warning: {_wrapper(node)} keeps buffers for {some(idle)}, which an "
+                    "optax.partition seems to freeze. Under grouped(tx, frozen=..) it keeps none."
+                )
+
+
+def _wrapper(node: Node) -> str:
+    return next((name for kind, name in _WRAPPERS.items() if isinstance(node.value, kind)), "")
+
+
+def _has_stateless_side(node: Node) -> bool:
+    """Whether this is a user's partition with a side like `optax.set_to_zero()`."""
+    if not isinstance(node.value, optax.PartitionState) or node.notes.routing is not None:
+        return False
+    sides = node.value.inner_states.values()
+    return any(isinstance(side.inner_state, optax.EmptyState) for side in sides)
+
+
+def _names_in(node: Node) -> list[str]:
+    return [*node.notes.trains(), *(name for named in node.buffers.values() for name in named)]
+
+
+def _is_followed(node: Node, name: str) -> bool:
+    """Whether a later stage of some chain, or a factor of `grouped`, gets this leaf's output."""
+    for stage in node.lineage():
+        factor = (stage.notes.factors or {}).get(name, 1.0)
+        if not isinstance(factor, float) or factor != 1:
             return True
+        chain = stage.parent
+        if chain is not None and chain.is_chain:
+            # A dict's children are sorted, but it keeps the order in which they run.
+            is_named = isinstance(chain.value, dict)
+            if stage.key != (str([*chain.value][-1]) if is_named else chain.children[-1].key):
+                return True
     return False
 
 

@@ -9,6 +9,7 @@ from optim_transforms._core import dtypes, paths
 from optim_transforms._core.states import LookAheadMomentumState, LookAheadVelocityState
 from optim_transforms._core.types import PyTree
 from optim_transforms._engine import leaves
+from optim_transforms._numerics import elementwise
 from optim_transforms._tools import anatomy
 
 
@@ -17,7 +18,8 @@ def actual_params(state: Any, params: PyTree) -> PyTree:
 
     Evaluate or save these; go on training with `params`. It serves `nesterov` and both
     `sgd(nesterov=True)`s, also inside a chain, a partition or a wrapper, provided that no later
-    stage changes the update. Leaves that another optimizer trains are returned as they are.
+    stage but `grouped` changes the update. Leaves that another optimizer trains are returned as
+    they are.
 
     Args:
         state: The optimizer's state.
@@ -45,14 +47,14 @@ def actual_params(state: Any, params: PyTree) -> PyTree:
     actual = paths.named_leaves(params)
     for node in nodes:
         (reach,) = jax.tree.leaves(node.value.reach)
+        groups = [above for above in node.lineage() if above is above.group]
+        factors = [paths.named_leaves(group.value.factors) for group in groups]
         for name, trace in node.buffers.get("trace", {}).items():
-            if name not in actual or jnp.shape(actual[name]) != trace.shape:
-                raise ValueError(
-                    f"state has {paths.label(name)} with shape {trace.shape}, and params does "
-                    "not. Pass the parameters that this state trains."
-                )
+            leaves.check_trains(name, trace, actual)
             working = dtypes.working_dtype(actual[name], trace)
-            arrays = jnp.asarray(actual[name], working), jnp.asarray(trace, working)
-            moved = leaves.apply(lambda p, w, c: p + c * w, *arrays, c=jnp.asarray(reach))
+            ahead = jnp.asarray(trace, working)
+            for factor in (reach, *(each[name] for each in factors)):
+                ahead = leaves.apply(elementwise.broadcast_product, ahead, by=factor)
+            moved = jnp.asarray(actual[name], working) + ahead
             actual[name] = moved.astype(dtypes.dtype_of(actual[name]))
     return paths.replace_leaves(params, actual)

@@ -44,6 +44,16 @@ def check(new: Node, old: Node | None, field: str) -> None:
         )
 
 
+def check_against_pytorch(node: Node, field: str) -> None:
+    """Refuses to fill a PyTorch optimizer's buffer from `node`."""
+    if not node.is_ours and node.kind not in foreign.ALIKE:
+        raise ValueError(
+            f"{field!r} of {node.kind} is another quantity than PyTorch's: the state is that of "
+            "another kind of optimizer."
+        )
+    check(node, None, field)
+
+
 def _is_after_rate(node: Node) -> bool:
     return any(isinstance(above.value, states.AfterRateState) for above in node.lineage())
 

@@ -4,10 +4,9 @@ import collections
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
 from optim_transforms._core import paths
 from optim_transforms._core.roles import Role
+from optim_transforms._engine.leaves import shape_of
 from optim_transforms._tools import meaning
 from optim_transforms._tools.anatomy import Node
 
@@ -31,9 +30,16 @@ _USERS_RULE = (
 
 
 def assign_buffers(
-    root: Node, saved: list[Saved], required: Mapping[Node, Collection[str]], remedy: str
+    root: Node,
+    saved: list[Saved],
+    required: Mapping[Node, Collection[str]],
+    resting: Collection[str],
+    remedy: str,
 ) -> Sources:
-    """The saved buffers that each node takes. Buffers of one name pair up in chain order."""
+    """The saved buffers that each node takes. Buffers of one name pair up in chain order.
+
+    The leaves in `resting` have never moved, so their buffers may start fresh.
+    """
     waiting = collections.defaultdict(list)
     for source in saved:
         waiting[meaning.family(source.node), source.field, source.name].append(source)
@@ -46,10 +52,13 @@ def assign_buffers(
             queues = (waiting[meaning.family(node), field, name] for name in named)
             found = [queue.pop(0) for queue in queues if queue]
             missing = sorted(named.keys() - {source.name for source in found})
+            moved = [name for name in missing if name not in resting]
             if found:
-                _check_block(node, found, missing)
-            elif field in required[node] and (not known or known.intersection(missing)):
-                lacking.append((field, min(known.intersection(missing) or missing)))
+                _check_block(
+                    node, found, [] if node.roles.get(field) is Role.LOOSE_BUFFERS else missing
+                )
+            elif field in required[node] and moved and (not known or known.intersection(moved)):
+                lacking.append((field, min(known.intersection(moved) or moved)))
             absent += [] if found else [(field, missing[0])]
             sources[node] += found
         # The buffers of a user's block share its step, by which its rule may correct their bias.
@@ -98,12 +107,23 @@ def same_stages(new: Node, old: Node | None, sources: Sources) -> dict[Node, Nod
                 zip(news, olds, strict=False) if len(news) == len(olds) <= most else ()
             ):
                 is_free = node not in pairs and other not in pairs.values()
-                if is_free and (most == 1 or is_consistent(node, other)):
+                if (
+                    is_free
+                    and not _in_other_groups(node, other)
+                    and (most == 1 or is_consistent(node, other))
+                ):
                     pairs[node] = other
 
     pair_by(lambda node: (node.labels, accumulators(node)), float("inf"))
     pair_by(lambda node: None, 1)
     return pairs
+
+
+def _in_other_groups(new: Node, old: Node) -> bool:
+    if new.group is None or old.group is None:
+        return False
+    ours, theirs = new.group.members, old.group.members
+    return ours != theirs and ours.isdisjoint(theirs)
 
 
 def accumulators(node: Node) -> int:
@@ -113,18 +133,21 @@ def accumulators(node: Node) -> int:
 
 def _check_block(node: Node, found: list[Saved], missing: list[str]) -> None:
     first = found[0]
-    apart = "Leaves of one block share its step count: give it an optax.partition of its own."
+    apart = (
+        "Leaves of one block share its step count: give it a start of its own, with grouped's "
+        "starts=, or an optax.partition of its own."
+    )
     if missing:
         raise ValueError(
             f"The old state has {first.field!r} for {paths.label(first.name)} but not for "
             f"{paths.label(missing[0])}, which is missing or new. {apart}"
         )
     for source in found:
-        where, shape = paths.label(source.name), jnp.shape(node.buffers[source.field][source.name])
-        if jnp.shape(source.array) != shape:
+        where, shape = paths.label(source.name), shape_of(node.buffers[source.field][source.name])
+        if shape_of(source.array) != shape:
             raise ValueError(
                 f"The old state's {source.field!r} for {where} has shape "
-                f"{jnp.shape(source.array)}, but the new one needs {shape}."
+                f"{shape_of(source.array)}, but the new one needs {shape}."
             )
         if source.step != first.step:
             raise ValueError(

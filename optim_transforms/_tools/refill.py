@@ -1,7 +1,7 @@
 """Fills a new optimizer's state from saved buffers, and sets its counters and other scalars."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +11,9 @@ from optim_transforms._core.settings import Time
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._tools import anatomy, foreign, pairing
 from optim_transforms._tools.anatomy import Node
-from optim_transforms._tools.clocks import Clocks
-from optim_transforms._tools.pairing import Saved, Sources
-
-
-class History(NamedTuple):
-    """What is known of the run so far.
-
-    Attributes:
-        saved: The buffers to carry.
-        step: The step of blocks that nothing else dates.
-        is_stated: Whether the user gave `step`.
-        old: The old state, if it is one of JAX.
-        idle: The parameters of accumulators that hold nothing just now.
-        unknown: The old fields of unknown meaning, which must find their own stage again.
-    """
-
-    saved: list[Saved]
-    step: int
-    is_stated: bool = True
-    old: Node | None = None
-    idle: Collection[str] = ()
-    unknown: Collection[tuple[Node, str]] = ()
+from optim_transforms._tools.clocks import Clocks, own_steps
+from optim_transforms._tools.history import History
+from optim_transforms._tools.pairing import Sources
 
 
 def refill(
@@ -55,14 +36,16 @@ def refill(
     declared = anatomy.trace_init(tx, params, lambda top: list(map(_statistics, top.walk())))
     statistics = dict(zip(root.walk(), declared, strict=True))
     required = {node: {*names, *also_required} for node, names in statistics.items()}
-    sources = pairing.assign_buffers(root, history.saved, required, remedy)
+    taken = own_steps(history.old, anatomy.named_arrays(params))
+    resting = {name for name, steps in taken.items() if steps == 0 and history.step}
+    sources = pairing.assign_buffers(root, history.saved, required, resting, remedy)
     pairs = pairing.same_stages(root, history.old, sources)
     trained = {*history.idle, *(source.name for source in history.saved)}
     clocks = Clocks(
-        sources, pairs, statistics, history.old, trained, history.step, history.is_stated
+        sources, pairs, statistics, history.old, trained, taken, history.step, history.is_stated
     )
     steps = {node: clocks.steps_behind(node) for node in sources if node.shared}
-    dated = {node: taken for node, taken in steps.items() if taken is not None}
+    dated = {node: count for node, count in steps.items() if count is not None}
 
     shared = {
         node: _carried(node, pairs.get(node), sources, history, n) for node, n in dated.items()
@@ -76,7 +59,7 @@ def refill(
     def changes(node: Node) -> tuple[dict[str, Any], dict[str, Any]]:
         buffers: dict[str, Any] = {field: {} for field in node.buffers}
         for field, name, array, *_ in sources[node]:
-            buffers[field][name] = _like(array, node.buffers[field][name])
+            buffers[field][name] = jax.tree.map(_like, array, node.buffers[field][name])
         return buffers, {f: _tree_like(node, f, value) for f, value in shared.get(node, {}).items()}
 
     return root.rebuild(changes)
@@ -94,7 +77,7 @@ def _carried(
     if old is None:
         return values
     # A tally without the gradients that it counts would make the next mean too small.
-    fields = old.fields(Role.REPORT, *[Role.TALLY] * bool(sources[node]))
+    fields = old.fields(Role.REPORT, *[Role.TALLY, Role.CARRIED] * bool(sources[node]))
     fields += [field for field in old.fields(Role.UNKNOWN) if (old, field) in history.unknown]
     fields += old.fields(Role.COUNTER) if len(values) > 1 else []
     return values | {field: old.shared[field] for field in fields if field in node.shared}
@@ -145,11 +128,20 @@ def _derive(
                     f"{fields[0]!r} of {node.kind} follows from its block's settings, but tx.init "
                     "does not call that block's init. Pass the transformation itself."
                 )
-            values.append({} if after is None else after(Time(dated[node])))
+            values.append({} if after is None else after(_time(node, dated)))
         return values
 
     values = anatomy.trace_init(tx, params, evaluate, run=True) if wanted else []
     return dict(zip(wanted, values, strict=True))
+
+
+def _time(node: Node, dated: dict[Node, int]) -> Time:
+    groups = [above for above in node.lineage() if above is above.group]
+    if not groups:
+        return Time(dated[node])
+    # The outermost `grouped` has the run's step. It holds its groups in a tuple.
+    run = dated.get(list(groups[-1].lineage())[2], 0)
+    return Time(dated[node], run - dated.get(groups[0], 0))
 
 
 def _tree_like(node: Node, field: str, value: Any) -> Any:

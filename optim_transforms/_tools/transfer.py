@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from optim_transforms._core import checks, patterns
-from optim_transforms._core.roles import Role
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._tools import anatomy, foreign
 from optim_transforms._tools.anatomy import Node
 from optim_transforms._tools.clocks import counts
-from optim_transforms._tools.pairing import Saved
-from optim_transforms._tools.refill import History, refill
+from optim_transforms._tools.history import History, dissect, read
+from optim_transforms._tools.refill import refill
 
 
 def transfer_state(
@@ -28,9 +26,10 @@ def transfer_state(
     the decays of `tx`, which should be the old ones. A block of `leafwise` or `matrixwise` takes
     buffers only from one with the same buffer names.
 
-    A block none of whose parameters is in the old state starts fresh, as a new head does in an
-    `optax.partition` of its own. So does an added stage with a buffer, unless that is a moment or
-    a sum of squares. One with no buffer takes the run's step. The old state is not changed.
+    A block none of whose parameters is in the old state starts fresh, as a new head or an unfrozen
+    layer does with a start of its own in `grouped`, or in a partition of its own. So does an added
+    stage with a buffer, unless that is a moment or a sum of squares. One with no buffer takes the
+    run's step. The old state is not changed.
 
     Args:
         old_state: The state to continue from.
@@ -53,14 +52,11 @@ def transfer_state(
         1
     """
     checks.transformation("tx", tx)
-    old = anatomy.dissect(old_state, params)
-    if not any(foreign.is_named_tuple(node.value) for node in old.walk()):
-        raise ValueError(
-            f"old_state holds no optimizer state, got a {type(old_state).__name__}. Restore a "
-            "checkpoint with the old optimizer's init(params) as the loader's target."
-        )
-    history = _history(old, _overall_step(old, step), is_stated=step is not None)
-    for pattern in [discard] if isinstance(discard, str) else discard:
+    old = dissect("old_state", old_state, params)
+    history = read(old, _overall_step(old, step), is_stated=step is not None)
+    for pattern in patterns.as_tuple(
+        "discard", discard if isinstance(discard, str) else [*discard]
+    ):
         history = _without(pattern, history)
     remedy = "To leave it behind on purpose, put its name or its path in discard=."
     return refill(tx, params, history, remedy)
@@ -76,23 +72,6 @@ def _overall_step(old: Node, step: int | None) -> int:
     if taken and step not in taken:
         raise ValueError(f"step is {step}, but the old state has taken {max(taken)}. Omit step=.")
     return int(step)
-
-
-def _history(old: Node, overall: int, *, is_stated: bool) -> History:
-    saved: list[Saved] = []
-    idle: set[str] = set()
-    for node in old.walk():
-        for field, named in node.buffers.items():
-            # Between real steps an accumulator holds gradients. Right after one it holds nothing.
-            if node.integers(Role.TALLY) == [0]:
-                idle |= named.keys()
-                continue
-            # A stage with no count of its own has that of the nearest stages.
-            nearest = (counts([scope]) or counts(scope.walk()) for scope in node.lineage())
-            step = max(next(filter(None, nearest), [overall]))
-            saved += [Saved(field, name, array, step, node) for name, array in named.items()]
-    unknown = [(node, field) for node in old.walk() for field in node.fields(Role.UNKNOWN)]
-    return History(saved, overall, is_stated, old, idle, unknown)
 
 
 def _without(pattern: str, history: History) -> History:

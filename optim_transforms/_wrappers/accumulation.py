@@ -7,13 +7,17 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms._core import checks, dtypes, paths
-from optim_transforms._core.settings import POSITIVE, Time, setting
-from optim_transforms._core.states import AccumulateState
+from optim_transforms._core.settings import POSITIVE, Time, number, setting
+from optim_transforms._core.states import AccumulateState, WeightedAccumulateState
 from optim_transforms._core.types import AnyTransformation, PyTree, Schedule, Transformation
 from optim_transforms._engine import leaves, protocol, sharding
+from optim_transforms._numerics import elementwise
+from optim_transforms._wrappers import absence, waiting
 
 
-def accumulate(tx: AnyTransformation, every: int | Schedule) -> Transformation:
+def accumulate(
+    tx: AnyTransformation, every: int | Schedule, *, weighted: bool = False
+) -> Transformation:
     """Runs `tx` on the mean of every few gradients, and outputs zeros in between.
 
     The mean is taken in at least float32. Unlike `optax.MultiSteps`, it does not run `tx` on the
@@ -25,6 +29,9 @@ def accumulate(tx: AnyTransformation, every: int | Schedule) -> Transformation:
         tx: Any transformation.
         every: The number of gradients in a real step, or a schedule of it over real steps, which
             is rounded to the nearest integer.
+        weighted: Take a weighted mean, from `update(.., weight=tokens)`. That is the gradient of
+            the whole batch when the micro-batches' losses are means over unequal numbers of
+            tokens. One of weight 0 is left out even if it is NaN, and if all are, the mean is 0.
 
     Examples:
         >>> tx = ot.accumulate(ot.sgd(1.0), 2)
@@ -36,64 +43,87 @@ def accumulate(tx: AnyTransformation, every: int | Schedule) -> Transformation:
     checks.transformation("tx", tx)
     if not callable(every):
         checks.integer("every", every, least=1, traceable=True)
+    checks.flags(weighted=weighted)
     inner, length = optax.with_extra_args_support(tx), setting("every", every, POSITIVE)
+    kind: Any = WeightedAccumulateState if weighted else AccumulateState
+    field = "weighted_sum" if weighted else "gradient_sum"
 
-    def init(params: PyTree) -> AccumulateState:
-        counters = protocol.new_counter(), protocol.new_counter()
-        return AccumulateState(*counters, leaves.zero_buffers(params), inner.init(params))
+    def init(params: PyTree) -> Any:
+        inner_state = inner.init(params)
+        sums = leaves.zero_buffers(absence.without(params, absence.frozen(inner_state, params)))
+        total = [jnp.zeros((), dtypes.scalar_dtype(params))] if weighted else []
+        return kind(protocol.new_counter(), protocol.new_counter(), *total, sums, inner_state)
 
-    def update(
-        updates: PyTree, state: AccumulateState, params: PyTree, extra: dict[str, Any]
-    ) -> tuple[PyTree, AccumulateState]:
-        checks.state(state, AccumulateState)
-        aligned = leaves.align(
-            updates, params, {"gradient_sum": state.gradient_sum}, "gradient_sum"
-        )
-        sums = {leaf.name: _add(leaf) for leaf in aligned.leaves if leaf.update is not None}
-        count = state.mini_step + 1
+    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+        checks.state(state, kind)
+        model, buffers = updates if params is None else params, getattr(state, field)
+        likes, frozen = paths.named_leaves(model), absence.frozen(state, model)
+        tallies = {"mini_step": state.mini_step + 1}
+        weight, total = None, tallies["mini_step"]
+        if weighted:
+            weight = jnp.asarray(_weight(extra), state.total_weight.dtype)
+            total = tallies["total_weight"] = state.total_weight + weight
+            # To an accumulator inside, the mean is one micro-batch of that weight.
+            extra = extra | {"weight": total}
+        sums = {
+            leaf.name: _add(leaf, field, weight)
+            for leaf in leaves.align(updates, params, {field: buffers}, field).leaves
+            if leaf.update is not None and leaf.name not in frozen
+        }
         # What `tx` would make of these gradients fixes the dtypes, though it gets a wider mean.
-        shapes = jax.eval_shape(
+        every_shape = jax.eval_shape(
             lambda: inner.update(updates, state.inner_state, params, **extra)[0]
         )
+        # The results of a `cond` are written out, so the zeros of frozen leaves go around it.
+        shapes = absence.without(every_shape, frozen)
 
-        def real_step() -> tuple[PyTree, AccumulateState]:
-            means = {name: total / count.astype(total.dtype) for name, total in sums.items()}
+        def with_sums(values: dict[str, jax.Array]) -> Any:
+            return state._replace(**{field: paths.replace_leaves(buffers, values)})
+
+        def real_step() -> tuple[PyTree, Any]:
+            means = {name: _mean(x, total, weighted=weighted) for name, x in sums.items()}
             outputs, inner_state = inner.update(
                 paths.replace_leaves(updates, means), state.inner_state, params, **extra
             )
             # Zeros, not a product with zero, so that a NaN does not outlive its step.
-            cleared = {name: sharding.full_like(x, 0, x.dtype) for name, x in sums.items()}
-            return _cast_like(outputs, shapes), AccumulateState(
-                optax.safe_increment(state.step),
-                jnp.zeros_like(count),
-                paths.replace_leaves(state.gradient_sum, cleared),
-                _cast_like(inner_state, state.inner_state),
+            cleared = with_sums(waiting.zeros(sums, sums))
+            return waiting.cast_like(absence.without(outputs, frozen), shapes), cleared._replace(
+                step=optax.safe_increment(state.step),
+                inner_state=waiting.cast_like(inner_state, state.inner_state),
+                **jax.tree.map(jnp.zeros_like, tallies),
             )
 
-        def wait() -> tuple[PyTree, AccumulateState]:
-            likes = paths.named_leaves(updates if params is None else params)
-            zeros = {
-                name: sharding.full_like(likes[name], 0, shape.dtype)
-                for name, shape in paths.named_leaves(shapes).items()
-            }
-            gradient_sum = paths.replace_leaves(state.gradient_sum, sums)
-            return paths.replace_leaves(shapes, zeros), state._replace(
-                mini_step=count, gradient_sum=gradient_sum
-            )
+        def wait() -> tuple[PyTree, Any]:
+            zeros = paths.replace_leaves(shapes, waiting.zeros(shapes, likes))
+            return zeros, with_sums(sums)._replace(**tallies)
 
-        due = count >= jnp.round(length(Time.of(state.step, extra))).astype(jnp.int32)
-        return protocol.cond(due, real_step, wait)
+        needed = jnp.round(length(Time.of(state.step, extra))).astype(jnp.int32)
+        outputs, new_state = protocol.cond(tallies["mini_step"] >= needed, real_step, wait)
+        still = {n: x for n, x in paths.named_leaves(every_shape).items() if n in frozen}
+        return paths.replace_leaves(outputs, waiting.zeros(still, likes)), new_state
 
     return protocol.transformation(init, update, [length])
 
 
-def _add(leaf: leaves.Leaf) -> jax.Array:
-    leaves.check_buffer(leaf, "gradient_sum", leaf.update.shape)
-    total = leaf.buffers["gradient_sum"]
-    return sharding.like(total + leaf.update.astype(total.dtype), total)
+def _weight(extra: dict[str, Any]) -> Any:
+    if extra.get("weight") is None:
+        raise ValueError(
+            "accumulate(weighted=True) needs each micro-batch's weight, such as its number of "
+            "tokens: call update(grads, state, params, weight=tokens)."
+        )
+    return number("weight", dtypes.widen_half(extra["weight"]))
 
 
-def _cast_like(tree: PyTree, like: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda x, y: jnp.asarray(x, dtypes.dtype_of(y)) if dtypes.is_floating(x) else x, tree, like
-    )
+def _add(leaf: leaves.Leaf, field: str, weight: jax.Array | None) -> jax.Array:
+    leaves.check_buffer(leaf, field, leaf.update.shape)
+    total = leaf.buffers[field]
+    addend = leaf.update.astype(total.dtype)
+    if weight is not None:
+        addend = leaves.apply(lambda g, w: w * jnp.where(w == 0, 0, g), addend, w=weight)
+    return sharding.like(total + addend, total)
+
+
+def _mean(summed: jax.Array, total: jax.Array, *, weighted: bool) -> jax.Array:
+    if weighted:
+        return leaves.apply(elementwise.divide, summed, divisor=total)
+    return summed / total.astype(summed.dtype)

@@ -16,13 +16,14 @@ from optim_transforms._core.states import CompensatedState, StochasticRoundingSt
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
 from optim_transforms._engine import leaves, notes, protocol, sharding
 from optim_transforms._numerics import rounding
+from optim_transforms._wrappers import absence
 
 
 def compensated(tx: AnyTransformation) -> Transformation:
     """Keeps what rounding drops from each half-precision parameter, and adds it to the next step.
 
     The run follows the one with float32 master weights, and costs as much: a float32 buffer,
-    `compensation`, for each half-precision leaf. Other leaves pass through.
+    `compensation`, for each half-precision leaf that is not frozen. Other leaves pass through.
 
     Args:
         tx: A complete optimizer. The wrapper must be the last thing to change the update.
@@ -39,16 +40,18 @@ def compensated(tx: AnyTransformation) -> Transformation:
     checks.transformation("tx", tx)
 
     def init(params: PyTree) -> CompensatedState:
+        inner_state = tx.init(dtypes.widen_half(params))
+        trained = absence.without(params, absence.frozen(inner_state, params))
         zeros = jax.tree.map(
-            lambda p: sharding.full_like(p, 0, jnp.float32) if dtypes.is_half(p) else None, params
+            lambda p: sharding.full_like(p, 0, jnp.float32) if dtypes.is_half(p) else None, trained
         )
-        return _noted(CompensatedState(zeros, tx.init(dtypes.widen_half(params))), params)
+        return _noted(CompensatedState(zeros, inner_state), params)
 
     def update(
         updates: PyTree, state: CompensatedState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, CompensatedState]:
         checks.state(state, CompensatedState)
-        starts, kept = _half_params(params), paths.named_leaves(state.compensation)
+        starts, kept = _half_params(params, state), paths.named_leaves(state.compensation)
         if unmatched := sorted(starts.keys() ^ kept.keys()):
             raise ValueError(
                 f"{paths.label(unmatched[0])} had another precision when compensated's init "
@@ -98,7 +101,7 @@ def stochastically_rounded(tx: AnyTransformation, *, seed: int = 0) -> Transform
         updates: PyTree, state: StochasticRoundingState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, StochasticRoundingState]:
         checks.state(state, StochasticRoundingState)
-        starts = _half_params(params)
+        starts = _half_params(params, state)
         wide = dtypes.widen_half(starts)
         outputs, steps, inner_state = _update(tx, updates, state.inner_state, params, wide, extra)
         for name, step in steps.items():
@@ -111,9 +114,11 @@ def stochastically_rounded(tx: AnyTransformation, *, seed: int = 0) -> Transform
     return protocol.transformation(init, update)
 
 
-def _half_params(params: PyTree) -> dict[str, jax.Array]:
+def _half_params(params: PyTree, state: Any) -> dict[str, jax.Array]:
+    """The half-precision leaves that are not frozen."""
     leaves.require_params(params, "A rounding wrapper")
-    return {n: jnp.asarray(p) for n, p in paths.named_leaves(params).items() if dtypes.is_half(p)}
+    named = paths.named_leaves(absence.without(params, absence.frozen(state, params)))
+    return {name: jnp.asarray(param) for name, param in named.items() if dtypes.is_half(param)}
 
 
 def _noted(state: Any, params: PyTree) -> Any:

@@ -1,10 +1,12 @@
 """PyTorch's optimizers and their states, step for step. This package never imports torch.
 
-Each optimizer takes the arguments and defaults of its `torch.optim` class, less `params` and the
-switches that only pick an implementation. Any real-valued setting may be a schedule.
+Each optimizer takes the arguments and defaults of its `torch.optim` class, less `params`. Any
+real-valued setting may be a schedule. `foreach`, `fused`, `capturable` and `differentiable` only
+pick an implementation in PyTorch, so they are accepted by keyword, and ignored.
 """
 
 from optim_transforms.pytorch._adaptive import adagrad, adam, adamw, nadam, rmsprop
+from optim_transforms.pytorch._export_state import export_state
 from optim_transforms.pytorch._import_state import import_state
 from optim_transforms.pytorch._muon import muon
 from optim_transforms.pytorch._one_cycle import one_cycle
@@ -14,6 +16,7 @@ __all__ = [
     "adagrad",
     "adam",
     "adamw",
+    "export_state",
     "import_state",
     "muon",
     "nadam",

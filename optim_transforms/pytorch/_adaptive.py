@@ -37,6 +37,10 @@ def adagrad(
     eps: ScalarOrSchedule = 1e-10,
     *,
     maximize: bool = False,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
 ) -> Transformation:
     """`torch.optim.Adagrad`. Step t has the rate lr / (1 + (t-1) lr_decay).
 
@@ -68,6 +72,11 @@ def rmsprop(
     momentum: ScalarOrSchedule = 0,
     centered: bool = False,
     maximize: bool = False,
+    *,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
 ) -> Transformation:
     """`torch.optim.RMSprop`. Its eps is outside the root, and its rate outside the momentum.
 
@@ -95,6 +104,10 @@ def adam(
     *,
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
 ) -> Transformation:
     """`torch.optim.Adam`. The bias correction is 1 - βₜᵗ, and AMSGrad's maximum comes before it.
 
@@ -122,6 +135,10 @@ def adamw(
     amsgrad: bool = False,
     *,
     maximize: bool = False,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
 ) -> Transformation:
     """`torch.optim.AdamW`. Its default weight decay is 100 times Optax's.
 
@@ -144,6 +161,10 @@ def nadam(
     decoupled_weight_decay: bool = False,
     *,
     maximize: bool = False,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
 ) -> Transformation:
     """`torch.optim.NAdam`. Its look-ahead ramps up as β₁ (1 - ½ · 0.96^(t · momentum_decay)).
 

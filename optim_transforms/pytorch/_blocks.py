@@ -64,10 +64,10 @@ def paused_at_zero(keep: Scalar, take: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def all_matrices(
-    on_matrices: Callable[[Routing], Transformation], overrides: Routing | None
+    on_matrices: Callable[[Routing], Transformation], overrides: Routing | None, layout: str | None
 ) -> Transformation:
     """`ot.route` with no other side: every leaf of rank 2 is a matrix, and others are refused."""
-    find = finder(overrides, by_role=False)
+    find = finder(overrides, layout, by_role=False)
 
     def block_for(tree: PyTree) -> Transformation:
         found = find(tree)

@@ -1,12 +1,12 @@
 """Runs the user's conversion of weights on buffers, which frozen parameters do not have."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from optim_transforms._core import paths
+from optim_transforms._core import dtypes, paths
 from optim_transforms._core.types import PyTree
 
 Convert = Callable[[dict[str, np.ndarray]], PyTree]
@@ -61,22 +61,40 @@ def run(convert: Convert, arrays: Mapping[str, np.ndarray], names: Sequence[str]
         ) from error
 
 
-def origins(
-    convert: Convert, shapes: Mapping[str, tuple[int, ...]], names: Sequence[str]
-) -> dict[str, list[str]]:
-    """The PyTorch names behind each converted leaf, found by converting arrays of name numbers.
+def run_backwards(
+    convert: Callable[[PyTree], Mapping[str, Any]],
+    params: PyTree,
+    arrays: Mapping[str, np.ndarray],
+    names: Collection[str],
+) -> dict[str, Any]:
+    """The PyTorch arrays called `names`. Floating leaves that are not in `arrays` give NaN."""
+    floating = {n: p for n, p in paths.named_leaves(params).items() if dtypes.is_floating(p)}
+    absent = {
+        n: np.full(np.shape(p), np.nan, "float32") for n, p in floating.items() if n not in arrays
+    }
+    converted = convert(paths.replace_leaves(params, absent | dict(arrays)))
+    if missing := [n for n in names if not isinstance(converted, Mapping) or n not in converted]:
+        raise ValueError(
+            f"convert gives no array for {missing[0]!r}. It must return a dict with each of names."
+        )
+    return {name: converted[name] for name in names}
 
-    A leaf that takes anything from outside `shapes` is left out.
+
+def origins(
+    convert: Callable[[dict[str, np.ndarray]], Mapping[str, Any]],
+    shapes: Mapping[str, tuple[int, ...]],
+) -> dict[str, list[str]]:
+    """The inputs behind each output of `convert`, found by converting arrays of their numbers.
+
+    An output that takes anything from outside `shapes` is left out.
     """
     order = list(shapes)
     places = [1]
     while places[-1] * _BASE < len(order):
         places.append(places[-1] * _BASE)
     probes = [
-        run(
-            convert,
-            {n: np.full(shapes[n], i // place % _BASE + 1, "float32") for i, n in enumerate(order)},
-            names,
+        convert(
+            {n: np.full(shapes[n], i // place % _BASE + 1, "float32") for i, n in enumerate(order)}
         )
         for place in places
     ]

@@ -29,13 +29,18 @@ def muon(
     adjust_lr_fn: str | None = None,
     *,
     matrices: Routing | None = None,
+    layout: str | None = None,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
 ) -> Transformation:
     """`torch.optim.Muon`, less the error of its bfloat16 iteration.
 
     As in PyTorch there is no fallback: every leaf of rank 2 is a matrix, and a leaf that is no
     matrix is refused, so give those to another optimizer with `optax.partition`. The axes are those
-    of `find_matrices`. For weights kept in PyTorch's (out, in) layout in plain containers, pass
-    `matrices={"*": Matrix(inputs=(1,), outputs=(0,))}`.
+    of `find_matrices`. For weights kept as PyTorch stores them, pass `layout="pytorch"`: the rows
+    of every leaf are then its outputs, as PyTorch's Muon takes them, even in GPT-2.
 
     Examples:
         >>> tx, params = ot.pytorch.muon(1.0), jnp.zeros((25, 25))
@@ -56,6 +61,8 @@ def muon(
         )
 
     tx = make_optimizer(
-        setting("lr", lr), all_matrices(for_matrices, matrices), add_decayed_weights(weight_decay)
+        setting("lr", lr),
+        all_matrices(for_matrices, matrices, layout),
+        add_decayed_weights(weight_decay),
     )
     return labelled("Muon", tx)

@@ -17,6 +17,10 @@ def sgd(
     nesterov: bool = False,
     *,
     maximize: bool = False,
+    foreach: bool | None = None,
+    fused: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
 ) -> Transformation:
     """`torch.optim.SGD`. The first step is not dampened, and a plain 0 momentum keeps no buffer.
 

@@ -28,6 +28,23 @@ def decays(params):
 TRAINERS = {
     "adamw": ot.adamw(0.02, mask=decays, mu_dtype=jnp.bfloat16),
     "normuon": ot.compensated(ot.accumulate(ot.normuon(0.05, weight_decay=0.01), 2)),
+    "every wrapper": ot.accumulate(
+        ot.monitored(
+            ot.compensated(
+                ot.averaged(
+                    ot.grouped(
+                        optax.adamw(0.04, mask=ot.matching("*", exclude="*bias")),
+                        rates={"*attention*": 0.5},
+                        frozen="*query*",
+                        starts={"*key*": 5},
+                        max_norm=1.0,
+                    ),
+                    0.9,
+                )
+            )
+        ),
+        2,
+    ),
 }
 EACH_TRAINER = pytest.mark.parametrize("tx", TRAINERS.values(), ids=TRAINERS)
 

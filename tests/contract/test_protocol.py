@@ -19,7 +19,8 @@ NOT_TRANSFORMATIONS = {
     *("Buffer", "Explanation", "Matrix", "OptimizerState", "actual_params", "explain"),
     *("find_matrices", "zolotarev"),
     *("make_optimizer", "momentum_at_constant_friction", "polar_express", "transfer_state"),
-    *("pytorch.import_state", "pytorch.one_cycle"),
+    *("pytorch.import_state", "pytorch.export_state", "pytorch.one_cycle"),
+    *("averaged_params", "layer_decay", "matching", "metrics"),
 }
 
 

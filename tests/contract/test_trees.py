@@ -57,7 +57,8 @@ def test_leaves_that_do_not_train(row):
 
     moved, later = step(params, state, tree_for(row, 1) | odd | {"w": None})
     np.testing.assert_array_equal(moved["w"], params["w"])
-    chex.assert_trees_all_equal(buffers_of_w(later), buffers_of_w(state))
+    own = slice("follows" in row.traits, None)  # the average comes first
+    chex.assert_trees_all_equal(buffers_of_w(later)[own], buffers_of_w(state)[own])
     assert types(later) == types(state)
 
 

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import relative_error, scan
+from tests.helpers import first_update, relative_error, scan
 from tests.live_torch import CLASSES, float64, torch  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -219,3 +219,44 @@ def test_what_cannot_be_resumed_says_why(theirs, tx, changes, message):
     }
     with pytest.raises(ValueError, match=message):
         ot.pytorch.import_state(tx, weights(net), **arguments | changes)
+
+
+def two_named_parameters():
+    net = torch.nn.ParameterDict({name: torch.ones(()) for name in "ab"})
+    optimizer = torch.optim.Adam(net.named_parameters(), lr=1)
+    for _ in range(10):
+        net["a"].grad, net["b"].grad = torch.tensor(1.0), torch.tensor(-100.0)
+        optimizer.step()
+    return net, optimizer
+
+
+def keyed_by_name(net, optimizer):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    return get_optimizer_state_dict(net, optimizer)
+
+
+def keyed_by_strings(net, optimizer):
+    state_dict = optimizer.state_dict()
+    return state_dict | {"state": {str(key): entry for key, entry in state_dict["state"].items()}}
+
+
+@pytest.mark.parametrize("save", [lambda _, o: o.state_dict(), keyed_by_name, keyed_by_strings])
+def test_every_way_of_keying_the_state(save):
+    state_dict, tx = save(*two_named_parameters()), ot.pytorch.adam(1.0)
+    grads = {"x": jnp.array(1.0), "y": jnp.array(-100.0)}
+    state = ot.pytorch.import_state(tx, grads, state_dict, ["x", "y"], dict)
+    assert state.count == 10
+    assert tx.update(grads, state)[0] == pytest.approx({"x": -1, "y": 1})
+    with pytest.raises(ValueError, match="names has 'b' where the optimizer has 'a'"):
+        ot.pytorch.import_state(tx, {"a": 1.0, "b": 1.0}, state_dict, ["b", "a"], dict)
+    state_dict["state"]["stray"] = next(iter(state_dict["state"].values()))
+    with pytest.raises(ValueError, match="an entry 'stray', which would be dropped"):
+        ot.pytorch.import_state(tx, grads, state_dict, ["x", "y"], dict)
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_the_switches_of_an_implementation_are_ignored(name):
+    build, w = getattr(ot.pytorch, name), jnp.ones((2, 2))
+    tx = build(foreach=True, fused=True, capturable=True, differentiable=True)
+    chex.assert_trees_all_equal(first_update(tx, w, w), first_update(build(), w, w))

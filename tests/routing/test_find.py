@@ -11,6 +11,7 @@ from flax import nnx
 import optim_transforms as ot
 from optim_transforms import Matrix
 from tests import models
+from tests.helpers import shapes
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -22,12 +23,6 @@ def matrices(params, overrides=None):
     found = ot.find_matrices(params, overrides)
     assert len(found) == len(jax.tree.leaves(params))
     return {name: matrix for name, matrix in found.items() if matrix}
-
-
-def shapes(tree):
-    return jax.tree.map(
-        lambda s: jax.ShapeDtypeStruct(s, jnp.float32), tree, is_leaf=lambda s: isinstance(s, tuple)
-    )
 
 
 def attention(prefix, stacked=0):

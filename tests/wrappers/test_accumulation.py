@@ -83,3 +83,35 @@ def test_a_curvature_method_sees_the_last_batch():
         updates, inner.update(w, inner.init(w), w, batch=batch)[0], rtol=1e-5
     )
     assert types(state) == types(tx.init(w))
+
+
+@pytest.mark.parametrize(
+    ("grads", "weights", "expected"),
+    [([100, 4, 8], [0, 1, 3], -7), ([np.nan, 4, 8], [0, 1, 3], -7), ([np.nan, 4, 8], [0, 0, 0], 0)],
+)
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_weighted_mean(grads, weights, expected, jit):
+    tx, w = ot.accumulate(ot.sgd(1.0), 3, weighted=True), jnp.zeros(())
+    state, update, steps = tx.init(w), jit(tx.update), []
+    for g, weight in [*zip(grads, weights, strict=True), (1, 1), (1, 1), (4, 1)]:
+        step, state = update(jnp.float32(g), state, w, weight=weight)
+        steps.append(step)
+    np.testing.assert_array_equal(steps, [0, 0, expected, 0, 0, -2])
+
+
+def test_weighted_accumulators_nest():
+    tx = ot.accumulate(ot.accumulate(ot.sgd(1.0), 2, weighted=True), 2, weighted=True)
+    state = tx.init(jnp.zeros(()))
+    for g, weight in [(1.0, 1), (2.0, 2), (3.0, 3), (4.0, 4)]:
+        step, state = tx.update(jnp.float32(g), state, weight=weight)
+    assert step == pytest.approx(-3)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [({}, "weight=tokens"), ({"weight": -1}, "at least 0"), ({"weight": jnp.ones(2)}, "a scalar")],
+)
+def test_a_bad_weight(extra, message):
+    tx, w = ot.accumulate(ot.sgd(1.0), 2, weighted=True), jnp.zeros(())
+    with pytest.raises(ValueError, match=message):
+        tx.update(w, tx.init(w), w, **extra)

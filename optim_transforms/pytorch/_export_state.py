@@ -1,0 +1,167 @@
+"""Writes the `state_dict` from which a PyTorch optimizer continues a run."""
+
+import collections
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core.roles import Role
+from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._engine import complex_pairs
+from optim_transforms._tools import anatomy, history, meaning
+from optim_transforms._tools.clocks import counts, own_steps
+from optim_transforms._tools.pairing import Saved
+from optim_transforms.pytorch import _convert, _state_dict
+
+# The buffers that exist only while a setting is on.
+_SWITCHES = {"max_exp_avg_sq": "amsgrad", "grad_avg": "centered", "momentum_buffer": "momentum"}
+
+
+def export_state(
+    tx: AnyTransformation,
+    params: PyTree,
+    state: Any,
+    names: Sequence[str],
+    convert: Callable[[PyTree], Mapping[str, Any]],
+    param_groups: Sequence[Mapping[str, Any]],
+) -> dict[str, Any]:
+    """Builds the `state_dict` from which a PyTorch optimizer continues where `tx` stopped.
+
+    Make the arrays under `"state"` tensors, and pass the result to `load_state_dict`. Buffers and
+    step counts are carried, and settings are not. A leaf that is frozen or has not started gets no
+    entry. PyTorch has no place for the buffers of `averaged` and `compensated`, so they stay here.
+
+    Args:
+        tx: The optimizer, alone or inside chains, partitions and wrappers.
+        params: The JAX parameters.
+        state: The state of `tx`. It is not changed.
+        names: The parameters' names, in the PyTorch optimizer's order, group after group.
+        convert: The function that converts the weights, from a tree like `params` to
+            `{name: array}`. It may rename, transpose, reshape, split and join.
+        param_groups: The PyTorch optimizer's `state_dict()["param_groups"]`, which is copied.
+
+    Raises:
+        ValueError: A name or a buffer is missing, a buffer would be dropped, or the optimizers are
+            of different kinds.
+
+    Examples:
+        >>> tx, params = ot.pytorch.sgd(0.1, momentum=0.9), {"kernel": jnp.zeros((2, 1))}
+        >>> _, state = tx.update({"kernel": jnp.array([[1.0], [2.0]])}, tx.init(params))
+        >>> def convert(tree):
+        ...     return {"weight": tree["kernel"].T}
+        >>> groups = [{"params": [0], "momentum": 0.9, "dampening": 0}]
+        >>> ot.pytorch.export_state(tx, params, state, ["weight"], convert, groups)["state"]
+        {0: {'momentum_buffer': array([[1., 2.]], dtype=float32)}}
+    """
+    checks.transformation("tx", tx)
+    keys, kind = (
+        _state_dict.keys_by_name(param_groups, list(names)),
+        _state_dict.kind_of(param_groups),
+    )
+    root, leaves = history.dissect("state", state, params), anatomy.named_arrays(params)
+    saved = _buffers(root, leaves, kind)
+    steps = {path: max(source.step for source in own.values()) for path, own in saved.items()}
+    # A leaf that has moved, and has no buffer, must not start afresh in PyTorch.
+    moved = max(counts(root.walk()), default=0)
+    taken = dict.fromkeys(leaves, moved) | own_steps(root, leaves)
+    for path in anatomy.trace_init(tx, params, _trained) - saved.keys():
+        if taken.get(path) and dtypes.is_floating(leaves[path]) and hasattr(leaves[path], "shape"):
+            saved[path], steps[path] = {}, taken[path]
+    imitated = _state_dict.check_kind(tx, params, saved, kind)
+
+    def run(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        return _convert.run_backwards(convert, params, arrays, keys)
+
+    origins = _convert.origins(run, {path: jnp.shape(leaves[path]) for path in saved})
+    _state_dict.check_origins(origins, steps, saved, "it becomes none of names")
+    entries: dict[str, dict[str, Any]] = {name: {} for name in origins}
+    for key, field in _state_dict.BUFFERS[kind].items():
+        arrays = {
+            p: _to_numpy(own[field], leaves[p], kind) for p, own in saved.items() if field in own
+        }
+        for name, array in run(arrays).items() if arrays else ():
+            if name in origins and all(path in arrays for path in origins[name]):
+                entries[name][key] = np.array(array, order="C")
+    _check_complete(entries, [g for g in param_groups for _ in g["params"]], list(keys), kind)
+
+    weights = {
+        a: c.value.weight for c, own in anatomy.corrected_averages(root).items() for a in own
+    }
+    for name, (path, *_) in origins.items():
+        if kind not in _state_dict.PLAIN:
+            entries[name]["step"] = np.array(steps[path], np.float32)
+        if kind == "NAdam":
+            if path not in imitated:
+                raise ValueError("PyTorch's NAdam can continue only from ot.pytorch.nadam.")
+            (weight,) = jax.tree.leaves(weights[saved[path]["mu"].node])
+            entries[name]["mu_product"] = np.array(1 - np.asarray(weight))
+    return {
+        "state": {key: entries[name] for name, key in keys.items() if entries.get(name)},
+        "param_groups": copy.deepcopy([dict(group) for group in param_groups]),
+    }
+
+
+def _trained(root: anatomy.Node) -> set[str]:
+    return {path for node in root.walk() for path in node.notes.trains()}
+
+
+def _buffers(root: anatomy.Node, params: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """The buffers of each leaf that has taken a step, by path and then by field."""
+    if any(any(node.integers(Role.TALLY)) for node in root.walk()):
+        raise ValueError(
+            "state holds gradients that are being accumulated, which PyTorch's state has no place "
+            "for. Export it right after a real step."
+        )
+    saved: dict[str, dict[str, Saved]] = collections.defaultdict(dict)
+    # Without any counter, as in Optax's sgd, all that matters is that the run has begun.
+    for source in history.read(root, max(counts(root.walk()), default=1)).saved:
+        field, path, _, steps, node = source
+        if node is None or node.roles.get(field) is Role.LOOSE_BUFFERS or not steps:
+            continue
+        is_known = field in _state_dict.BUFFERS[kind].values() and not meaning.family(node)
+        if not is_known or field in saved[path]:
+            raise ValueError(
+                f"The state's {field!r} for {paths.label(path)} would be dropped: PyTorch's {kind} "
+                "keeps no such buffer. Export to the same kind of optimizer."
+            )
+        if path not in params:
+            raise ValueError(f"state has {paths.label(path)}, and params does not.")
+        meaning.check_against_pytorch(node, field)
+        saved[path][field] = source
+    return dict(saved)
+
+
+def _to_numpy(source: Saved, param: Any, kind: str) -> np.ndarray:
+    is_paired = dtypes.is_complex(param) and kind not in _state_dict.PLAIN
+    if (shape := jnp.shape(source.array)) != (needed := jnp.shape(param) + (2,) * is_paired):
+        raise ValueError(
+            f"The state's {source.field!r} for {paths.label(source.name)} has shape {shape}, but "
+            f"PyTorch's {kind} needs {needed}. Use the optimizer of ot.pytorch."
+        )
+    array = dtypes.widen_half(source.array)
+    return np.array(complex_pairs.join(array, param) if is_paired else array)
+
+
+def _check_complete(
+    entries: Mapping[str, Mapping[str, Any]],
+    groups: _state_dict.Groups,
+    names: list[str],
+    kind: str,
+) -> None:
+    """Refuses buffers that are not those which the settings of each parameter's group call for."""
+    for name, group in zip(names, groups, strict=True):
+        for key in _state_dict.BUFFERS[kind] if name in entries else ():
+            switch = None if kind == "Muon" else _SWITCHES.get(key)
+            is_needed = switch is None or bool(group.get(switch, key in entries[name]))
+            if is_needed != (key in entries[name]):
+                fault = "needs" if is_needed else "would drop"
+                setting = f", with {switch}={group[switch]!r}," if switch else ""
+                raise ValueError(
+                    f"PyTorch's {kind}{setting} {fault} {key!r} for {name!r}, unlike tx. Give both "
+                    "optimizers the same options."
+                )

@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optim_transforms as ot
+from tests.helpers import apply, normal, run
+
+
+def figures(tx, params, grads, steps=1):
+    return {k: float(v) for k, v in jax.jit(ot.metrics)(run(tx, params, grads, steps)[1]).items()}
+
+
+def test_the_figures_are_of_the_last_real_step_and_leave_frozen_leaves_out():
+    params = {"a": jnp.array([6.0, 8.0]), "b": jnp.array(100.0)}
+    grads = {"a": jnp.array([3.0, 4.0]), "b": jnp.array(jnp.nan)}
+    groups = ot.grouped(ot.sgd(lambda t: 1.0 + t), rates={"a": 0.5}, frozen="b", max_norm=2.0)
+    assert figures(ot.accumulate(ot.monitored(groups), 2), params, grads, 5) == pytest.approx(
+        {
+            "step": 2,
+            "learning_rate": 2,
+            "gradient_norm": 5,
+            "update_norm": 2,
+            "param_norm": 9,
+            "lost_fraction": 0,
+        }
+    )
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-30, 1e30])
+def test_norms_at_any_scale(scale):
+    x = scale * jnp.array([3.0, 4.0j], jnp.complex64)
+    assert figures(ot.monitored(ot.sgd(1.0)), x, x)["update_norm"] == pytest.approx(
+        5 * scale, abs=0, rel=1e-6
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+def test_the_lost_fraction_is_what_apply_updates_erases(dtype):
+    w = normal(0, 1000, dtype=dtype).at[:50].set(0)
+    grads = (normal(1, 1000) * 10 ** (-5 + 2 * normal(2, 1000))).at[::10].set(0)
+    erased = np.mean(np.asarray(apply(w, -grads) == w)[np.asarray(grads) != 0])
+    assert 0.05 < erased < 0.95
+    assert figures(ot.monitored(ot.sgd(1.0)), w, grads)["lost_fraction"] == pytest.approx(erased)
+
+
+def test_nothing_is_lost_around_a_rounding_wrapper():
+    w = jnp.ones(4, jnp.bfloat16)
+    assert figures(ot.monitored(ot.sgd(1e-3)), w, w, 2)["lost_fraction"] == 1
+    assert figures(ot.monitored(ot.compensated(ot.sgd(1e-3))), w, w, 2)["lost_fraction"] == 0
+
+
+@pytest.mark.parametrize(
+    ("tx", "rate"),
+    [
+        (optax.sgd(0.5), None),
+        (optax.inject_hyperparams(optax.sgd)(0.5), 0.5),
+        (ot.muon(0.5, fallback=ot.adam(0.25)), 0.5),
+        (ot.grouped(ot.sgd(lambda t: 1.0 + t), starts={"a": 1, "b": 9}), 3),
+    ],
+)
+def test_the_rate(standard_promotion, tx, rate):
+    params = {"a": jnp.ones((2, 2)), "b": jnp.ones(2)}
+    assert figures(ot.monitored(tx), params, params, 3).get("learning_rate") == rate
+
+
+def test_bad_input():
+    w, tx = jnp.ones(2), ot.monitored(ot.sgd(0.1))
+    for other in (ot.sgd(0.1), optax.chain(tx, tx)):
+        with pytest.raises(ValueError, match="Wrap the whole optimizer in monitored"):
+            ot.metrics(other.init(w))
+    with pytest.raises(ValueError, match="needs the parameters"):
+        tx.update(w, tx.init(w))
