@@ -4,6 +4,7 @@ theme:
 nav:
   - index.md
   - choosing.md
+  - fine-tuning.md
   - blocks.md
   - muon.md
   - precision.md

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optim_transforms._core import checks, dtypes, paths
@@ -110,10 +111,16 @@ def _rate(state: Any) -> Any:
 
 
 def _lost_fraction(steps: dict[str, jax.Array], params: dict[str, Any], dtype: DType) -> jax.Array:
-    lost = moved = jnp.zeros((), dtype)
+    totals = jnp.zeros(2, dtype)
     for name, step in steps.items():
         moves = step != 0
         erased = moves & rounding.is_absorbed(jnp.asarray(params[name]), step)
-        moved += jnp.sum(moves, dtype=jnp.uint32).astype(dtype)
-        lost += jnp.sum(erased, dtype=jnp.uint32).astype(dtype)
-    return elementwise.divide(lost, moved)
+        # On a CPU, XLA would write out the input of each plain sum. It fuses that of a pair.
+        counts = jax.lax.reduce(
+            (erased.astype(jnp.uint32), moves.astype(jnp.uint32)),
+            (np.uint32(0), np.uint32(0)),
+            lambda a, b: (a[0] + b[0], a[1] + b[1]),
+            range(step.ndim),
+        )
+        totals += jnp.stack(counts).astype(dtype)
+    return elementwise.divide(*totals)
