@@ -39,6 +39,12 @@ def _jax(tx: Any, reference: Callable[..., Any] | None) -> Entry:
     return Entry(partial(jax_runner, tx), reference)
 
 
+def _rollfast(grads: Arrays) -> Runner:
+    import rollfast
+
+    return jax_runner(rollfast.adamw8(RATE, weight_decay=1e-4), grads)
+
+
 def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
     """For each suite: its workload, the steps that make one timing, and its entries."""
     adamw = partial(references.adam, rate=RATE, weight_decay=1e-4)
@@ -101,6 +107,39 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
                 ),
             },
         ),
+        "int8": (
+            workloads.MODEL,
+            4,
+            {
+                "adamw": _jax(ot.adamw(RATE), adamw),
+                "adamw, int8": _jax(ot.adamw(RATE, mu_dtype=jnp.int8, nu_dtype=jnp.int8), adamw),
+                "rollfast.adamw8": Entry(_rollfast, adamw),
+            },
+        ),
+        **{
+            name: (
+                workloads.MODEL,
+                4,
+                {
+                    f"optax's {name}": _jax(getattr(module, name)(RATE), None),
+                    name: _jax(getattr(ot, name)(RATE), None),
+                },
+            )
+            for module, name in (
+                *((optax, n) for n in ("lion", "lamb", "adafactor")),
+                (optax.contrib, "schedule_free_adamw"),
+            )
+        },
+        "soap": (
+            Workload(layers=1, width=512),
+            10,
+            {
+                "adamw": _jax(ot.adamw(RATE), adamw),
+                "muon": _jax(ot.muon(RATE), muon),
+                "soap": _jax(ot.soap(RATE), None),
+                "soap, never refreshed": _jax(ot.soap(RATE, every=10**9), None),
+            },
+        ),
         "sgd": (
             workloads.MODEL,
             4,
@@ -125,7 +164,7 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
     }
 
 
-def _first_move(runner: Runner, entry: Entry, grads: Arrays) -> tuple[float, float]:
+def _first_move(runner: Runner, entry: Entry, grads: Arrays) -> tuple[float | None, float]:
     """Steps until the parameters move. Returns that step's error and seconds."""
     names = [name for name in grads if name.startswith("0.") and grads[name].ndim == 2]
     while not runner.read(names[0]).any():
@@ -133,11 +172,11 @@ def _first_move(runner: Runner, entry: Entry, grads: Arrays) -> tuple[float, flo
         runner.step()
         seconds = time.perf_counter() - start
     errors = []
-    for name in names:
+    for name in names if entry.reference else ():
         g = grads[name].astype(np.float64)
         expected = next(entry.reference(np.zeros_like(g), lambda _, g=g: g))
         errors.append(np.linalg.norm(runner.read(name) - expected) / np.linalg.norm(expected))
-    return float(max(errors)), seconds
+    return float(max(errors)) if errors else None, seconds
 
 
 def measure(workload: Workload, repeats: int, entries: dict[str, Entry], rounds: int) -> list[Any]:

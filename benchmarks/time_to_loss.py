@@ -66,8 +66,8 @@ def main() -> None:
 
     corpus, trainers, sweeps, rates = text.split(text.python_manual()), {}, {}, {}
     for name in dict.fromkeys(["adamw", *args.optimizers]):
-        trainers[name] = training.Trainer(contenders[name].recipe, corpus, args.steps)
-        rates[name] = contenders[name].rate
+        _, recipe, rates[name], is_schedule_free = contenders[name]
+        trainers[name] = training.Trainer(recipe, corpus, args.steps, is_schedule_free)
         if not args.no_sweep:
             sweeps[name] = sweep(trainers[name], rates[name])
             rates[name] = min(sweeps[name], key=sweeps[name].get)

@@ -23,7 +23,7 @@ from optim_transforms._blocks.orthogonal import orthogonalize
 from optim_transforms._blocks.route import route
 from optim_transforms._blocks.weight_decay import add_decayed_weights, decoupled_weight_decay
 from optim_transforms._core.matrix import Matrix
-from optim_transforms._core.states import OptimizerState
+from optim_transforms._core.states import OptimizerState, Quantized
 from optim_transforms._engine.declaration import Buffer
 from optim_transforms._engine.optimizer import make_optimizer
 from optim_transforms._numerics.coefficients import polar_express, zolotarev
@@ -36,8 +36,10 @@ from optim_transforms._optimizers.descent import (
     sgd,
     sign_sgd,
 )
+from optim_transforms._optimizers.large_scale import adafactor, lamb, lion, schedule_free_adamw
 from optim_transforms._optimizers.muon import adamuon, muon, normuon
 from optim_transforms._optimizers.second_order import natural_gradient, newton
+from optim_transforms._optimizers.soap import soap
 from optim_transforms._routing.find import find_matrices
 from optim_transforms._tools.explain import explain
 from optim_transforms._tools.explanation import Explanation
@@ -56,8 +58,10 @@ __all__ = [
     "Explanation",
     "Matrix",
     "OptimizerState",
+    "Quantized",
     "accumulate",
     "actual_params",
+    "adafactor",
     "adagrad",
     "adam",
     "adamuon",
@@ -74,10 +78,12 @@ __all__ = [
     "first_moment",
     "grouped",
     "heavy_ball",
+    "lamb",
     "langevin",
     "layer_decay",
     "leafwise",
     "leapfrog",
+    "lion",
     "make_optimizer",
     "matching",
     "matrixwise",
@@ -103,9 +109,11 @@ __all__ = [
     "scale_by_inverse_hessian",
     "scale_by_rms",
     "scale_by_rss",
+    "schedule_free_adamw",
     "second_moment",
     "sgd",
     "sign_sgd",
+    "soap",
     "stochastically_rounded",
     "sum_of_squares",
     "transfer_state",

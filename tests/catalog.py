@@ -69,7 +69,8 @@ HALF = {"mu_dtype": jnp.bfloat16, "nu_dtype": jnp.bfloat16}
 # Traits: "adaptive" steps have a size of their own; "rough" ones are not differentiable; "global"
 # ones mix a leaf's entries; "matrices" allows no other leaf; "users" are not in the package, and
 # their rules' settings have no range; "follows" has a buffer that follows the parameters, and so
-# moves without a gradient.
+# moves without a gradient; "zeros" takes a None gradient for zeros;
+# "relative" steps are in proportion to the parameters, and need them.
 OPTIMIZERS = {
     "sgd": Row(ot.sgd, RATE),
     "sgd-momentum": Row(ot.sgd, RATE | {"momentum": 0.9}),
@@ -92,6 +93,28 @@ OPTIMIZERS = {
     "adamw": Row(ot.adamw, ADAM | {"weight_decay": 0.1}, {}, "adaptive"),
     "adamw-bfloat16": Row(ot.adamw, ADAM | {"weight_decay": 0.1}, HALF, "adaptive rough"),
     "nadam": Row(ot.nadam, ADAM, {}, "adaptive"),
+    "lion": Row(ot.lion, RATE | {"b1": 0.8, "b2": 0.9, "weight_decay": 0.1}, {}, "adaptive rough"),
+    "lamb": Row(ot.lamb, ADAM | {"weight_decay": 0.1}, {}, "adaptive global relative"),
+    "adafactor": Row(
+        ot.adafactor,
+        RATE
+        | {"decay_rate": 0.8, "decay_offset": 0.5, "clipping_threshold": 0.9, "eps": 1e-3}
+        | {"momentum": 0.5, "weight_decay_rate": 0.01},
+        {"min_dim_size_to_factor": 2, "dtype_momentum": None},
+        "adaptive global",
+    ),
+    "schedule_free_adamw": Row(
+        ot.schedule_free_adamw,
+        RATE | {"b1": 0.8, "b2": 0.9, "eps": 1e-3, "weight_decay": 0.1, "weight_lr_power": 2.0},
+        {},
+        "adaptive",
+    ),
+    "soap": Row(
+        ot.soap,
+        RATE | {"b1": 0.8, "b2": 0.9, "eps": 0.1, "weight_decay": 0.1},
+        {"every": 2},
+        "global rough",
+    ),
     "muon": Row(ot.muon, MUON, {}, "adaptive global"),
     "muon-zolotarev": Row(
         ot.muon, MUON, {"coefficients": ot.zolotarev(), "cautious": True}, "adaptive global"
@@ -193,7 +216,7 @@ WRAPPERS = {
     "accumulate": Row(lambda **s: ot.accumulate(ot.adamw(**s), 2), RATE),
     "compensated": Row(lambda **s: ot.compensated(ot.adamw(**s)), RATE),
     "stochastically_rounded": Row(lambda **s: ot.stochastically_rounded(ot.adamw(**s)), RATE),
-    "accumulate-weighted": Row(_weighted, RATE),
+    "accumulate-weighted": Row(_weighted, RATE, traits="zeros"),
     "averaged": Row(
         lambda decay, **s: ot.averaged(ot.adamw(**s), decay, dtype=jnp.bfloat16),
         RATE | {"decay": 0.9},

@@ -313,3 +313,81 @@ def second_order(x, grad, curvature, rate, damping, momentum=0.0, max_kl=np.inf)
         d = at(rate, t) * v
         x = x - d * min(1, np.sqrt(at(max_kl, t) / (d @ f @ d / 2)))
         yield x
+
+
+def lion(x, grad, rate, b1=0.9, b2=0.99, weight_decay=1e-3):
+    m = 0
+    for t in itertools.count():
+        g, first, second = grad(x), at(b1, t), at(b2, t)
+        x = x - at(rate, t) * (np.sign(first * m + (1 - first) * g) + at(weight_decay, t) * x)
+        m = second * m + (1 - second) * g
+        yield x
+
+
+def lamb(x, grad, rate, b1=0.9, b2=0.999, eps=1e-6, weight_decay=0.0):
+    m = v = 0
+    for t in itertools.count(1):
+        g = grad(x)
+        m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * square(g)
+        r = m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + eps) + weight_decay * x
+        ratio = np.linalg.norm(x) / np.linalg.norm(r) if x.any() and r.any() else 1
+        x = x - at(rate, t - 1) * ratio * r
+        yield x
+
+
+def adafactor(x, grad, rate, offset=0, threshold=1.0, momentum=0.0, weight_decay=0.0, eps=1e-30):
+    """For a matrix, which is factored."""
+    rows = columns = m = 0
+    for t in itertools.count(1):
+        g, beta = grad(x), 1 - max(t - offset, 1) ** -0.8
+        rows = beta * rows + (1 - beta) * np.mean(square(g) + eps, 1)
+        columns = beta * columns + (1 - beta) * np.mean(square(g) + eps, 0)
+        u = g / np.sqrt(np.outer(rows, columns) / rows.mean())
+        u = at(rate, t - 1) * u / max(1, np.sqrt(square(u).mean()) / threshold)
+        m = momentum * m + (1 - momentum) * u * max(np.sqrt(square(x).mean()), 1e-3)
+        x = x - m - weight_decay * x
+        yield x
+
+
+def schedule_free(y, grad, rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.0, power=2.0):
+    """Yields y and the mean x, from the paper's three sequences."""
+    x, z, v, largest, total = y, y, 0, 0, 0
+    for t in itertools.count(1):
+        g = grad(y)
+        v = b2 * v + (1 - b2) * square(g)
+        z = z - at(rate, t - 1) * (g / (np.sqrt(v / (1 - b2**t)) + eps) + weight_decay * y)
+        largest = max(largest, at(rate, t))
+        total += largest**power
+        x = x + largest**power / total * (z - x)
+        y = at(b1, t - 1) * x + (1 - at(b1, t - 1)) * z
+        yield y, x
+
+
+def soap(x, grad, rate, b1=0.95, b2=0.95, eps=1e-8, weight_decay=0.0, every=10, max_side=8192):
+    bases, grams = [np.eye(n) for n in x.shape], [0, 0]
+    m, v = np.zeros_like(x), np.zeros(x.shape)
+    for i in itertools.count():
+        g, (a, b), n = grad(x), bases, 0 * x
+        if i:
+            h = a.conj().T @ g @ b
+            m, v = b1 * m + (1 - b1) * h, b2 * v + (1 - b2) * square(h)
+            n = m / (1 - b1**i) / (np.sqrt(v / (1 - b2**i)) + eps)
+            n = n / np.maximum(1, np.abs(n) * np.sqrt(1 - b2))
+        x = x - at(rate, i) * (a @ n @ b.conj().T + weight_decay * x)
+        for axis, side in enumerate((g, g.conj().T)):
+            grams[axis] = b2 * grams[axis] + (1 - b2) * side @ side.conj().T
+            if len(side) <= max_side and i == 0:
+                bases[axis] = np.linalg.eigh(grams[axis])[1][:, ::-1]
+            elif len(side) <= max_side and i % every == 0:
+                z = grams[axis] @ bases[axis]
+                order = np.argsort(-np.diag(bases[axis].conj().T @ z).real)
+                bases[axis], v = np.linalg.qr(z[:, order])[0], np.take(v, order, axis)
+        m = bases[0].conj().T @ a @ m @ b.conj().T @ bases[1]
+        yield x
+
+
+def int8_levels(squares):
+    """The level of each code from 0 up: eight to an octave, evenly spaced within it, up to 1."""
+    below_top = np.arange(255 if squares else 127)[::-1]
+    octave, eighths = np.divmod(-below_top, 8)
+    return np.append(0, 2.0**octave * (1 + eighths / 8))

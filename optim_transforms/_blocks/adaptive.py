@@ -83,7 +83,7 @@ def scale_by_adam(
         b2: The decay of the second moment v, in [0, 1).
         eps: Added outside the root.
         eps_root: Added inside the root.
-        mu_dtype: The dtype of m. bfloat16 is rounded stochastically.
+        mu_dtype: The dtype of m. bfloat16 and int8 are rounded stochastically.
         nesterov: Use NAdam's m̂ = β₁m/(1-β₁ᵗ⁺¹) + (1-β₁) g/(1-β₁ᵗ). Under a schedule, the first
             term takes the next step's β₁.
         nu_dtype: The dtype of v, likewise.

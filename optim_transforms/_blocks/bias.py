@@ -30,7 +30,7 @@ def bias_correction(decay: ScalarOrSchedule) -> Transformation:
         [4.]
     """
     checked = setting("decay", decay, DECAY)
-    weight = SharedScalar(lambda weight, time: _next_weight(weight, checked(time)), True)
+    weight = SharedScalar(lambda weight, time: next_weight(weight, checked(time)), True)
     return build(
         Declaration(
             lambda update, scale: scale * update,
@@ -59,7 +59,7 @@ def look_ahead_correction(
         now, ahead = cast(decay(time), dtype), cast(next_decay(time), dtype)
         _, advanced = correction.update(None, state[1], **extra)
         scales = {
-            "of_moment": ahead * elementwise.reciprocal(_next_weight(advanced.weight, ahead)),
+            "of_moment": ahead * elementwise.reciprocal(next_weight(advanced.weight, ahead)),
             "of_update": (1 - now) * elementwise.reciprocal(advanced.weight),
         }
 
@@ -79,6 +79,7 @@ def look_ahead_correction(
     return protocol.transformation(lambda p: (moment.init(p), correction.init(p)), update)
 
 
-def _next_weight(weight: jax.Array, decay: Scalar) -> jax.Array:
+def next_weight(weight: jax.Array, decay: Scalar) -> jax.Array:
+    """1 - β₁β₂..βₜ, from the same at the step before."""
     # Keeping the product of the decays instead would lose 3% in float32 at β = 0.999999.
     return elementwise.moving_average(weight, jnp.ones_like(weight), cast(decay, weight.dtype))

@@ -21,7 +21,7 @@ def first_moment(
     Args:
         decay: β, in [0, 1).
         nesterov: Output βm + (1-β) g in place of m.
-        dtype: The buffer's dtype. bfloat16 is rounded stochastically.
+        dtype: The buffer's dtype. bfloat16 and int8 are rounded stochastically.
 
     Examples:
         >>> tx = ot.first_moment(0.75)
@@ -51,7 +51,7 @@ def second_moment(
     Args:
         decay: β, in [0, 1).
         initial: The value of v before the first step.
-        dtype: The buffer's dtype. bfloat16 is rounded stochastically.
+        dtype: The buffer's dtype. bfloat16 and int8 are rounded stochastically.
 
     Examples:
         >>> tx = ot.second_moment(0.75)
@@ -59,9 +59,10 @@ def second_moment(
         [4.]
     """
     dtype = checks.buffer_dtype("dtype", dtype)
+    widest = jnp.float64 if dtype in (jnp.float64, jnp.complex128) else jnp.float32
 
     def average(g: jax.Array, nu: jax.Array, decay: Scalar, store: Store) -> jax.Array:
-        square = elementwise.bounded_square(g, nu.dtype if dtype is None else dtype)
+        square = elementwise.bounded_square(g, nu.dtype if dtype is None else widest)
         return store("nu", elementwise.moving_average(nu, square, decay))
 
     buffers = {"nu": Buffer(setting("initial", initial), squares=True, dtype=dtype)}

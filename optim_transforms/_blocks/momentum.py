@@ -29,7 +29,7 @@ def momentum(
         decay: β, in [0, 1).
         nesterov: Output g + βv in place of v.
         dampening: The fraction of each gradient to leave out, in [0, 1].
-        dtype: The buffer's dtype. bfloat16 is rounded stochastically.
+        dtype: The buffer's dtype. bfloat16 and int8 are rounded stochastically.
 
     Examples:
         >>> tx = ot.momentum(0.5)

@@ -65,11 +65,11 @@ def transformation(name: str, value: AnyTransformation) -> None:
         )
 
 
-def buffer_dtype(name: str, value: Any) -> np.dtype | None:
+def buffer_dtype(name: str, value: Any, *, takes_int8: bool = True) -> np.dtype | None:
     """The dtype that `value` names, if a buffer may have it."""
     if value is None:
         return None
-    expected = "None, bfloat16, float32 or float64"
+    expected = f"None, {'int8, ' * takes_int8}bfloat16, float32 or float64"
     static(name, value, expected)
     try:
         dtype = jnp.dtype(value)
@@ -77,7 +77,8 @@ def buffer_dtype(name: str, value: Any) -> np.dtype | None:
         raise ValueError(f"{name} must be {expected}, got {value!r}") from None
     if dtype == jnp.float16:
         raise ValueError(f"{name} cannot be float16, whose range is too narrow. Use bfloat16.")
-    if dtype.name not in ("bfloat16", "float32", "float64", "complex64", "complex128"):
+    floating = ("bfloat16", "float32", "float64", "complex64", "complex128")
+    if dtype.name not in floating and not (takes_int8 and dtype == jnp.int8):
         raise ValueError(f"{name} must be {expected}, got {dtype.name}")
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 

@@ -1,6 +1,7 @@
 """Names for the leaves of a tree."""
 
 import collections
+import math
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import optax
 
+from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import PyTree
 
 _VALUE_BOX = jax.tree_util.GetAttrKey("value")
@@ -18,25 +20,47 @@ class Absent(optax.MaskedNode):
     """Stands for a leaf that `grouped` keeps from an optimizer.
 
     Like its base class it has no children, so every transformation skips it. But it still tells
-    the leaf's shape, by which Muon reads the leaves around it. `shape` is `None` if that is not an
-    array of floats.
+    the leaf's shape, by which Muon reads the leaves around it.
     """
 
-    shape: tuple[int, ...] | None = None
+    shape: tuple[int, ...] = ()
+    is_floating = False
+
+    @property
+    def ndim(self) -> int:
+        """For a mask function that walks the tree by itself, as Flax's do."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """Likewise."""
+        return math.prod(self.shape)
 
     def tree_flatten(self) -> tuple[tuple[()], Any]:
-        return (), self.shape
+        return (), (self.shape, self.is_floating)
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[int, ...] | None, _: Any = ()) -> "Absent":
+    def tree_unflatten(cls, facts: tuple[tuple[int, ...], bool], _: Any = ()) -> "Absent":
         node = cls()
-        node.shape = shape
+        node.shape, node.is_floating = facts
         return node
 
 
 def absent_leaves(tree: PyTree) -> dict[str, tuple[int, ...] | None]:
-    """The shape of each `Absent` leaf, by name."""
-    return {_join(path): leaf.shape for path, leaf in _entries(tree) if isinstance(leaf, Absent)}
+    """The shape of each `Absent` leaf by name, or `None` if it is not floating point."""
+    absent = [(_join(path), leaf) for path, leaf in _entries(tree) if isinstance(leaf, Absent)]
+    return {name: leaf.shape if leaf.is_floating else None for name, leaf in absent}
+
+
+def with_absent_shapes(tree: PyTree) -> PyTree:
+    """`tree` as the whole model: each `Absent` leaf becomes a `jax.ShapeDtypeStruct`."""
+
+    def shown(node: Any) -> Any:
+        if not isinstance(node, Absent):
+            return node
+        return jax.ShapeDtypeStruct(node.shape, "float32" if node.is_floating else "int32")
+
+    return jax.tree.map(shown, tree, is_leaf=_is_masked)
 
 
 def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], Any]:
@@ -50,13 +74,13 @@ def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], Any]:
 
 
 def flatten_to(tree: PyTree, leaves: Collection[str]) -> tuple[list[str], list[Any], Any]:
-    """`flatten_with_names` for buffers: a tuple of arrays under a name in `leaves` stays whole."""
+    """`flatten_with_names` for buffers: `Quantized`, or a tuple under one of `leaves`, is one."""
 
     def is_leaf(path: Any, node: Any) -> bool:
         if not isinstance(node, tuple) or _is_masked(node):
             return node is None
         name = _join(path[:-1] if path[-1:] == (_VALUE_BOX,) else path)
-        return name in leaves and not hasattr(node, "_fields")
+        return isinstance(node, Quantized) or (name in leaves and type(node) is tuple)
 
     entries, structure = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
     names = flatten_with_names(jax.tree.unflatten(structure, [0] * len(entries)))[0]

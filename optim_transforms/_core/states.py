@@ -6,7 +6,7 @@ and of this module. A change to any of them needs a migration (docs/state-format
 Each field is annotated with its role, which the tools look up.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optim_transforms._core.roles import (
     BufferGroup,
@@ -20,6 +20,23 @@ from optim_transforms._core.roles import (
     Report,
     Tally,
 )
+
+
+class Quantized(NamedTuple):
+    """A buffer in eight bits, as `dtype=jnp.int8` gives it. docs/state-format.md specifies it.
+
+    Attributes:
+        codes: One for each value, in the buffer's shape: int8, or uint8 for squares.
+        scales: A float32 for each block of 32 or more values along the last axis.
+
+    Examples:
+        >>> mu = ot.first_moment(0.9, dtype=jnp.int8).init(jnp.ones((100, 64))).mu
+        >>> print(isinstance(mu, ot.Quantized), mu.codes.shape, mu.scales.shape)
+        True (100, 64) (100, 2)
+    """
+
+    codes: Any
+    scales: Any
 
 
 class OptimizerState(NamedTuple):
@@ -138,6 +155,46 @@ class DivideByRootState(NamedTuple):
     step: Counter
     numerator: Inner
     denominator: Inner
+
+
+class LionState(NamedTuple):
+    """A moving average that is never corrected, and is read before it moves."""
+
+    step: Counter
+    mu: Buffers
+
+
+class FactoredMomentState(NamedTuple):
+    """For each leaf, either two means of its second moment, along two axes, or the whole of it."""
+
+    step: Counter
+    v_row: Buffers
+    v_col: Buffers
+    v: Buffers
+
+
+class GapState(NamedTuple):
+    """Schedule-free's z - x, and the weights of the mean x, which is params + reach * gap."""
+
+    step: Counter
+    gap: Buffers
+    max_rate: Carried
+    weight_sum: Carried
+    reach: Carried
+
+
+class SoapState(NamedTuple):
+    """Adam's moments in two bases, the Gram matrices that these follow, and two bias weights."""
+
+    step: Counter
+    rotated_mu: Buffers
+    rotated_nu: Buffers
+    left: Buffers
+    right: Buffers
+    left_basis: Buffers
+    right_basis: Buffers
+    mu_weight: Carried
+    nu_weight: Carried
 
 
 class CurvatureState(NamedTuple):

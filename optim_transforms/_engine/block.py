@@ -27,8 +27,9 @@ def build(block: Declaration) -> Transformation:
     own = {*block.buffers, *block.settings}
     # A user's rule may have arguments of its own, with defaults.
     wanted = named.keys() & {*own, *GIVEN} if block.is_foreign else set(named)
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values()):
-        wanted |= own
+    for name, parameter in named.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            wanted = wanted - {name} | own
     first_values = [b.initial for b in block.buffers.values() if isinstance(b.initial, Setting)]
     return protocol.transformation(
         functools.partial(_init, block),
@@ -41,17 +42,29 @@ def new_scalars(scalars: Mapping[str, SharedScalar], params: PyTree) -> tuple[An
     """The first values of shared scalars, and the function for `Notes.scalars_after`."""
     dtype = dtypes.scalar_dtype(params) if scalars else None
 
-    def after(time: Time, scalar: SharedScalar) -> jax.Array:
-        def advance(step: Any, value: jax.Array) -> jax.Array:
-            return protocol.typed_like(
-                scalar.advance(value, Time(jnp.int32(step), time.missed)), value
-            )
+    def after(time: Time) -> dict[str, jax.Array]:
+        def advance(step: Any, values: dict[str, jax.Array]) -> dict[str, jax.Array]:
+            return _advanced(scalars, values, Time(jnp.int32(step), time.missed))
 
-        first = 0 if scalar.is_cumulative else max(time.taken - 1, 0)
-        return jax.lax.fori_loop(first, time.taken, advance, jnp.zeros((), dtype))
+        is_cumulative = any(scalar.is_cumulative for scalar in scalars.values())
+        return jax.lax.fori_loop(
+            0 if is_cumulative else max(time.taken - 1, 0), time.taken, advance, zeros()
+        )
 
-    zeros = {name: jnp.zeros((), dtype) for name in scalars}
-    return zeros, lambda time: {name: after(time, scalar) for name, scalar in scalars.items()}
+    def zeros() -> dict[str, jax.Array]:
+        return {name: jnp.zeros((), dtype) for name in scalars}
+
+    return zeros(), after
+
+
+def _advanced(
+    scalars: Mapping[str, SharedScalar], old: Mapping[str, jax.Array], time: Time
+) -> dict[str, jax.Array]:
+    new: dict[str, jax.Array] = {}
+    for name, scalar in scalars.items():
+        value = scalar.advance(old[name], time, *map(new.get, scalar.reads))
+        new[name] = protocol.typed_like(value, old[name])
+    return new
 
 
 def _init(block: Declaration, params: PyTree) -> Any:
@@ -104,11 +117,9 @@ def _update(
 
     time = Time.of(state.step, extra)
     values = {name: setting(time) for name, setting in block.settings.items()}
-    scalars = {}
-    for name, scalar in block.scalars.items():
-        old = jnp.asarray(getattr(state, name))
-        scalars[name] = protocol.typed_like(scalar.advance(old, time), old)
-    values |= block.derive(**scalars)
+    previous = {name: jnp.asarray(getattr(state, name)) for name in block.scalars}
+    scalars = _advanced(block.scalars, previous, time)
+    values |= block.derive(**scalars) | {f"previous_{name}": x for name, x in previous.items()}
 
     results: dict[int, Result]
     if block.unit is Unit.STACK:
@@ -145,7 +156,7 @@ def _run(
     salted = {n: f"{n}/{leaf.name}" for n, buffer in leaf.buffers.items() if storage.rounds(buffer)}
     salted |= {} if stream is None else {"key": stream}
     salts = {name: np.uint32(paths.fingerprint(text)) for name, text in salted.items()}
-    inputs = rule.Inputs(leaf.update, leaf.buffers, leaf.param if needs_param else None, salts)
+    inputs = rule.Inputs(leaf.update, leaf.buffers, leaf.param if needs_param else None, salts, {})
     try:
         return on_leaf(inputs, routing.get(leaf.name))
     except rule.Fault as fault:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optim_transforms._core import checks
-from optim_transforms._core.settings import FINITE, NON_NEGATIVE, Setting, Time, number
+from optim_transforms._core.settings import FINITE, NON_NEGATIVE, Setting, number
 from optim_transforms._core.states import StepState
 from optim_transforms._core.types import DType, PyTree, Scalar
 from optim_transforms._routing.find import Routing
@@ -27,8 +27,8 @@ class Buffer:
             such a block sees gradients clipped to ±2⁶⁰ in float32, so that they can be squared.
         shape: A function from the shape of the array that the rule gets to the buffer's shape. It
             may return `()`, or `None` if that leaf has no such buffer. By default they are equal.
-        dtype: bfloat16, which is rounded stochastically, float32 or float64. By default it is the
-            parameter's, and at least float32. The rule always gets at least float32.
+        dtype: int8 or bfloat16, which are rounded stochastically, or float32 or float64. By default
+            it is the parameter's, and at least float32. The rule always gets at least float32.
 
     Examples:
         One mean square for each row:
@@ -62,10 +62,12 @@ class SharedScalar(NamedTuple):
     Attributes:
         advance: `advance(old value, time)` gives its value after that step.
         is_cumulative: Whether `advance` reads the old value.
+        reads: The scalars before it whose new values `advance` also takes.
     """
 
-    advance: Callable[[jax.Array, Time], Scalar]
+    advance: Callable[..., Scalar]
     is_cumulative: bool = False
+    reads: tuple[str, ...] = ()
 
 
 class Unit(enum.Enum):
@@ -90,12 +92,14 @@ class Declaration:
         buffers: The arrays to keep for each leaf. One's `initial` may be a `Setting`. Under a
             `routing` of whole leaves, its `shape` also gets the leaf's `Matrix`.
         settings: The hyperparameters.
-        scalars: The shared scalars.
+        scalars: The shared scalars. The rule may name an old value as `previous_` and its name.
         derive: Turns their new values, once a step, into the values that the rule may name.
         statistics: The buffers that are misread if they start afresh in mid-run, besides squares.
         unit: What the rule works on.
         routing: Finds the matrices in a tree. Other leaves pass through.
         mask: Picks the leaves to work on, as for `add_decayed_weights`. Others pass through.
+        writes_first: Whether the output must be computed from the buffers as they lie in memory.
+            That saves a copy where computing them is dear.
         decays: Whether the block is a weight decay, for `explain`.
         seed: Picks the `key`.
         is_foreign: Whether a user wrote the rule, which then gets the engine's extra guards.
@@ -113,6 +117,7 @@ class Declaration:
     unit: Unit = Unit.LEAF
     routing: Callable[[PyTree], Routing] | None = None
     mask: Any = None
+    writes_first: bool = False
     decays: bool = False
     seed: Any = 0
     is_foreign: bool = False

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._core import dtypes, paths, settings
+from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import DType, PyTree, Scalar
-from optim_transforms._engine import sharding
+from optim_transforms._engine import quantized, sharding
 
 
 class Leaf(NamedTuple):
@@ -79,6 +80,8 @@ def align(
         }
         # Whether a leaf trains is decided by the best witness at hand.
         witness = param if params is not None else own.get(stand_in) if stand_in else gradient
+        if isinstance(witness, Quantized):
+            witness = jax.eval_shape(quantized.read, witness)
         update = None
         if gradient is not None and dtypes.dtype_of(gradient) != jax.dtypes.float0:
             _check_gradient(name, gradient, param, witness)
@@ -90,6 +93,9 @@ def align(
 
 def shape_of(buffer: Any) -> Any:
     """The shape of a buffer, a list of them if it is in pieces, or `None` if there is none."""
+    if isinstance(buffer, Quantized):
+        codes, scales = map(jnp.shape, jax.tree.leaves(buffer))
+        return codes if quantized.fits(buffer) else f"{codes}, with scales of shape {scales}"
     if isinstance(buffer, tuple):
         return list(map(shape_of, buffer))
     return None if buffer is None else jnp.shape(buffer)
@@ -176,12 +182,12 @@ def output_dtype(leaf: Leaf, otherwise: DType = jnp.float32) -> np.dtype:
     return dtypes.wider(*given or [otherwise])
 
 
-def check_trains(name: str, buffer: jax.Array, params: Mapping[str, Any]) -> None:
+def check_trains(name: str, buffer: Any, params: Mapping[str, Any]) -> None:
     """Refuses parameters that lack the leaf of a buffer, or have it in another shape."""
-    if name not in params or jnp.shape(params[name]) != buffer.shape:
+    if name not in params or jnp.shape(params[name]) != shape_of(buffer):
         raise ValueError(
-            f"state has {paths.label(name)} with shape {buffer.shape}, and params does not. Pass "
-            "the parameters that this state trains."
+            f"state has {paths.label(name)} with shape {shape_of(buffer)}, and params does not. "
+            "Pass the parameters that this state trains."
         )
 
 

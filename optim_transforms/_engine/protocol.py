@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optim_transforms._core import roles
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.types import PyTree, Scalar, Transformation
 from optim_transforms._engine import sharding
@@ -52,6 +53,11 @@ def find(kind: Any, state: Any, *, outermost: bool = False) -> list[Any]:
 
     jax.tree.leaves(state, is_leaf=stops)
     return found
+
+
+def holds_ours(state: Any) -> bool:
+    """Whether a state of this library lies anywhere in `state`."""
+    return any(map(roles.of, jax.tree.leaves(state, is_leaf=lambda node: bool(roles.of(node)))))
 
 
 def new_counter() -> jax.Array:

@@ -15,8 +15,8 @@ from optim_transforms._core import dtypes, settings
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import Scalar
 from optim_transforms._engine import sharding, storage
-from optim_transforms._engine.declaration import Declaration
-from optim_transforms._numerics import elementwise
+from optim_transforms._engine.declaration import Declaration, Unit
+from optim_transforms._numerics import elementwise, quantization
 from optim_transforms._routing import axes
 
 Arrays = dict[str, Any]
@@ -29,12 +29,16 @@ class Fault(ValueError):
 
 
 class Inputs(NamedTuple):
-    """One leaf's share of a step. `salts` seeds the rounding of each buffer, and the `key`."""
+    """One leaf's share of a step. `salts` seeds the rounding of each buffer, and the `key`.
+
+    `settled` has what `store` must return for the buffers that have been written already.
+    """
 
     update: jax.Array
     buffers: Arrays
     param: Any
     salts: Arrays
+    settled: Arrays
 
 
 def keywords(rule: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -55,8 +59,8 @@ class Rule:
     def on_leaf(self, inputs: Inputs, matrix: Matrix | None) -> tuple[jax.Array, Arrays]:
         """The leaf's output, and its new buffers as they are stored."""
         block = self.block
-        if not block.is_foreign and "key" not in self.wanted:
-            return self._call(inputs, matrix)
+        if not block.is_foreign and "key" not in self.wanted and block.unit is Unit.LEAF:
+            return self._in_passes(inputs, matrix)
         # Noise is drawn where it is needed: resharding it afterwards can cost collectives.
         names = [name for name, buffer in inputs.buffers.items() if buffer is not None]
         traced = {name: x for name, x in self.values.items() if isinstance(x, jax.Array)}
@@ -64,7 +68,7 @@ class Rule:
         # An array that is closed over would keep its Explicit axes, so each is an argument.
         def flat(inputs: Inputs, step: jax.Array, traced: Arrays, seed: Any) -> list[jax.Array]:
             rule = Rule(block, self.wanted, step, {**self.values, **traced}, seed)
-            output, new = (rule._each_piece if matrix else rule._call)(inputs, matrix)
+            output, new = rule._in_passes(inputs, matrix)
             kept = [output]
             for name in names:
                 shared = storage.shared_axes(block, name, output.shape, matrix)
@@ -76,18 +80,48 @@ class Rule:
         output, *buffers = jax.tree.unflatten(structure, free(inputs, self.step, traced, self.seed))
         return output, dict(zip(names, buffers, strict=True))
 
+    def _in_passes(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
+        """Runs the rule. With int8 buffers, a first pass writes them and a second does the rest.
+
+        Blocks of codes run across a leaf's matrices, so the rule itself gets and gives plain
+        arrays. XLA drops whatever each pass does not need.
+        """
+        run = self._each_piece if matrix and self.block.unit is Unit.MATRIX else self._call
+        coded = {n: x for n, x in inputs.buffers.items() if storage.is_coded(x)}
+        if not coded:
+            return run(inputs, matrix)
+
+        def plain(settled: Arrays) -> Inputs:
+            return inputs._replace(buffers=inputs.buffers | storage.values(coded), settled=settled)
+
+        def write(name: str, old: Any, value: jax.Array) -> Any:
+            return storage.write(value, old, inputs.salts[name], self.step)
+
+        new = run(plain({}), matrix)[1]
+        written = {
+            n: storage.map_arrays(functools.partial(write, n), x, new[n]) for n, x in coded.items()
+        }
+        written = storage.written_out(written, self.step)
+        output, new = run(plain(storage.values(written)), matrix)
+        return output, new | written
+
     def _each_piece(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
         if not axes.is_uneven(matrix):
             return self._each_matrix(inputs, matrix)
         shape, cut = inputs.update.shape, functools.partial(axes.cut, matrix=matrix)
         apart = {name for name in inputs.buffers if storage.is_in_pieces(self.block, name, matrix)}
-        buffers = {name: x if name in apart else cut(x) for name, x in inputs.buffers.items()}
+        buffers, settled = (
+            {name: x if name in apart else cut(x) for name, x in arrays.items()}
+            for arrays in (inputs.buffers, inputs.settled)
+        )
         updates, params = cut(inputs.update), None if inputs.param is None else cut(inputs.param)
         outputs, news = [], []
         for at, (own, _) in enumerate(axes.pieces(matrix, shape)):
-            held = {name: parts[at] for name, parts in buffers.items()}
+            held, kept = (
+                {n: parts[at] for n, parts in each.items()} for each in (buffers, settled)
+            )
             salts = {name: salt + np.uint32(at) for name, salt in inputs.salts.items()}
-            piece = Inputs(updates[at], held, params and params[at], salts)
+            piece = Inputs(updates[at], held, params and params[at], salts, kept)
             output, new = self._each_matrix(piece, own)
             outputs.append(output)
             news.append(new)
@@ -103,8 +137,10 @@ class Rule:
             declared = self.block.buffers
             return {n: x if declared[n].shape else function(x) for n, x in buffers.items()}
 
-        def one(index: jax.Array, update: jax.Array, buffers: Arrays, param: Any) -> Any:
-            return self._call(Inputs(update, buffers, param, inputs.salts), None, index)
+        def one(
+            index: jax.Array, update: jax.Array, buffers: Arrays, param: Any, kept: Arrays
+        ) -> Any:
+            return self._call(Inputs(update, buffers, param, inputs.salts, kept), None, index)
 
         # The batch axes stay apart, since joining two sharded axes would move their data.
         mapped = functools.reduce(lambda function, _: jax.vmap(function), batch, one)
@@ -115,6 +151,7 @@ class Rule:
             cut(inputs.update),
             convert(cut, inputs.buffers),
             jax.tree.map(cut, inputs.param),
+            convert(cut, inputs.settled),
         )
         return join(output), convert(join, new)
 
@@ -136,7 +173,13 @@ class Rule:
                 return None
             value = _checked(f"the buffer {name!r}", value, old[name])
             new[name] = storage.write(value, old[name], inputs.salts.get(name), self.step, *index)
-            return storage.read(new[name], block.buffers[name], working)
+            if block.writes_first and not storage.is_int8(block.buffers[name].dtype):
+                fixed = storage.written_out(jax.lax.stop_gradient(new[name]), self.step)
+                new[name] = quantization.straight_through(fixed, new[name])
+            kept = new[name]
+            if name in inputs.settled:
+                kept = quantization.straight_through(inputs.settled[name], kept)
+            return storage.read(kept, block.buffers[name], working)
 
         def argument(name: str) -> Any:
             if name in self.values:

@@ -1,6 +1,7 @@
 """How a buffer is kept: its shape, dtype, first value and place, and the rounding into it."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +11,11 @@ import numpy as np
 from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting
+from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import PyTree
-from optim_transforms._engine import sharding
+from optim_transforms._engine import quantized, sharding
 from optim_transforms._engine.declaration import Buffer, Declaration, Shape, Unit
+from optim_transforms._engine.leaves import shape_of
 from optim_transforms._numerics import rounding
 from optim_transforms._routing import axes
 
@@ -56,7 +59,7 @@ def create(block: Declaration, name: str, param: Any, matrix: Any) -> Any:
         return None
     buffer, leaf = block.buffers[name], jnp.shape(param)
 
-    def array(matrix_here: Matrix | None, leaf_here: Shape) -> jax.Array | None:
+    def array(matrix_here: Matrix | None, leaf_here: Shape) -> Any:
         if (shape := stored_shape(block, name, leaf_here, matrix_here)) is None:
             return None
         dtype, value = dtype_for(buffer, param), buffer.initial
@@ -65,9 +68,15 @@ def create(block: Declaration, name: str, param: Any, matrix: Any) -> Any:
         elif callable(value):
             value = _first_array(block, name, leaf_here, matrix_here).astype(dtype)
         if buffer.shape is None and not jnp.ndim(value):
-            return sharding.full_like(param, value, dtype)
-        return sharding.full_along(
-            param, shared_axes(block, name, leaf, matrix), shape, value, dtype
+            full = sharding.full_like(param, value, dtype)
+        else:
+            full = sharding.full_along(
+                param, shared_axes(block, name, leaf, matrix), shape, value, dtype
+            )
+        if not is_int8(buffer.dtype):
+            return full
+        return quantized.create(
+            full, squares=buffer.squares, is_zero=isinstance(value, float) and value == 0
         )
 
     if is_in_pieces(block, name, matrix):
@@ -76,14 +85,21 @@ def create(block: Declaration, name: str, param: Any, matrix: Any) -> Any:
 
 
 def drop_boxes(block: Declaration, name: str, buffers: PyTree, params: PyTree) -> PyTree:
-    """A Flax box holds its parameter's sharding, which a buffer of another shape cannot take."""
-    if block.buffers[name].shape is None:
+    """A Flax box holds its parameter's sharding, which an array of another shape cannot take."""
+    declared = block.buffers[name]
+    if declared.shape is None and not is_int8(declared.dtype):
         return buffers
 
     def unbox(param: Any, buffer: Any) -> Any:
-        content = paths.children(buffer)[0][0][1] if paths.is_box(param) else buffer
-        fits = dtypes.is_floating(content) and content.shape == jnp.shape(paths.unboxed(param))
-        return buffer if fits and block.routing is None else content
+        if not paths.is_box(param):
+            return buffer
+        ((_, content),), box = paths.children(buffer)
+        fits = shape_of(content) == jnp.shape(paths.unboxed(param))
+        if not fits or (declared.shape is not None and block.routing is not None):
+            return content
+        if isinstance(content, Quantized):
+            return content._replace(codes=box.unflatten([content.codes]))
+        return buffer
 
     def is_leaf(node: Any) -> bool:
         return node is None or paths.is_box(node)
@@ -91,9 +107,29 @@ def drop_boxes(block: Declaration, name: str, buffers: PyTree, params: PyTree) -
     return jax.tree.map(unbox, params, buffers, is_leaf=is_leaf)
 
 
+def is_int8(dtype: Any) -> bool:
+    """Whether a buffer's dtype asks for `Quantized`."""
+    return dtype is not None and jnp.dtype(dtype) == jnp.int8
+
+
+def is_coded(stored: Any) -> bool:
+    """Whether a buffer, or one of its pieces, is `Quantized`."""
+    return any(array.dtype.itemsize == 1 for array in jax.tree.leaves(stored))
+
+
 def rounds(stored: Any) -> bool:
     """Whether writing to a buffer takes random bits."""
-    return any(map(dtypes.is_half, jax.tree.leaves(stored)))
+    return any(array.dtype.itemsize < 4 for array in jax.tree.leaves(stored))
+
+
+def values(stored: Any) -> Any:
+    """A buffer, with an array in place of each `Quantized`."""
+    return map_arrays(lambda x: quantized.read(x) if isinstance(x, Quantized) else x, stored)
+
+
+def map_arrays(function: Callable[..., Any], stored: Any, *others: Any) -> Any:
+    """`jax.tree.map` over the pieces of a buffer, where a `Quantized` is one."""
+    return jax.tree.map(function, stored, *others, is_leaf=lambda x: isinstance(x, Quantized))
 
 
 def read(stored: jax.Array, buffer: Buffer, working: np.dtype) -> jax.Array:
@@ -101,8 +137,28 @@ def read(stored: jax.Array, buffer: Buffer, working: np.dtype) -> jax.Array:
     return dtypes.as_array(stored, jnp.finfo(working).dtype if buffer.squares else working)
 
 
-def write(value: jax.Array, old: jax.Array, *counters: Any) -> jax.Array:
-    """`value`, typed and sharded as `old`. A hash of `counters` rounds bfloat16 without bias."""
+def written_out(buffers: Any, step: jax.Array) -> Any:
+    """`buffers`, such that what reads them cannot fuse with what computes them.
+
+    On a CPU, XLA would compute them again inside the step, and copy the old ones for that. It
+    ignores `optimization_barrier` there, but it cannot see through a loop, though that never runs.
+    """
+    if not isinstance(step, jax.core.Tracer):
+        return buffers
+
+    def through_loop() -> Any:
+        def spoil(carry: Any) -> Any:
+            return jnp.zeros_like(step), jax.tree.map(lambda x: x + x, carry[1])
+
+        return jax.lax.while_loop(lambda carry: carry[0] < 0, spoil, (step, buffers))[1]
+
+    return jax.lax.platform_dependent(cpu=through_loop, default=lambda: buffers)
+
+
+def write(value: jax.Array, old: Any, *counters: Any) -> Any:
+    """`value`, typed and sharded as `old`. A hash of `counters` rounds it without bias."""
+    if isinstance(old, Quantized):
+        return quantized.write(value, old, *counters)
     if old.dtype == jnp.bfloat16:
         bits = rounding.random_bits(value.shape, *counters)
         value = rounding.round_stochastically(value.astype(jnp.float32), bits, jnp.bfloat16)
@@ -110,9 +166,9 @@ def write(value: jax.Array, old: jax.Array, *counters: Any) -> jax.Array:
 
 
 def dtype_for(buffer: Buffer, param: Any) -> np.dtype:
-    """The dtype in which `buffer` is kept. No complex dtype is narrower than complex64."""
+    """The dtype of `buffer` unless it is quantized. No complex one is narrower than complex64."""
     working, requested = dtypes.working_dtype(param), checks.buffer_dtype("dtype", buffer.dtype)
-    precision = jnp.finfo(working if requested is None else requested).dtype
+    precision = jnp.finfo(working if requested is None or is_int8(requested) else requested).dtype
     is_complex = dtypes.is_complex(param) and not buffer.squares
     return dtypes.wider(precision, jnp.complex64) if is_complex else precision
 

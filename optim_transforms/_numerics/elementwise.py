@@ -56,11 +56,16 @@ def moving_average(average: jax.Array, x: jax.Array, decay: Scalar) -> jax.Array
     fraction of the difference. Near 0 that form would lose a small `x` to a large average.
     """
     if isinstance(decay, jax.Array):
-        slow = (decay >= 0.5).astype(decay.dtype)
-        return jnp.maximum(decay, slow) * average + (1 - decay) * (x - slow * average)
+        return blend(average, x, 1 - decay, decay)
     if decay >= 0.5:
         return average + (1 - decay) * (x - average)
     return decay * average + (1 - decay) * x
+
+
+def blend(average: jax.Array, x: jax.Array, share: jax.Array, decay: jax.Array) -> jax.Array:
+    """`moving_average` with both the decay and `share`, 1 - decay, each to all its digits."""
+    slow = (decay >= 0.5).astype(decay.dtype)
+    return jnp.maximum(decay, slow) * average + share * (x - slow * average)
 
 
 @_one_call
@@ -100,3 +105,17 @@ def unit_peak(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array
     """
     peak = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), axes, keepdims=True, initial=0)
     return divide(x, peak), peak
+
+
+def rms(x: jax.Array) -> jax.Array:
+    """The root of the mean square of all of `x`, at any scale; 0 if it is empty."""
+    unit, peak = unit_peak(x, tuple(range(x.ndim)))
+    return peak.reshape(()) * root(jnp.sum(abs_square(unit)) / max(x.size, 1))
+
+
+def bounded_norm(x: jax.Array) -> jax.Array:
+    """`x`, shrunk as a whole until its norm is at most what `saturate` allows one entry."""
+    size = rms(x)
+    limit = saturate(jnp.full_like(size, jnp.inf), x.dtype) / max(x.size, 1) ** 0.5
+    is_large = size > limit
+    return x * jnp.where(is_large, limit / jnp.where(is_large, size, 1), 1)

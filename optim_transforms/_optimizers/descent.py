@@ -23,7 +23,7 @@ def sgd(
         learning_rate: η.
         momentum: μ, in [0, 1), or `None` for no buffer.
         nesterov: Step by g + μv, as PyTorch does. `actual_params` then gives Nesterov's parameters.
-        accumulator_dtype: The dtype of v. bfloat16 is rounded stochastically.
+        accumulator_dtype: The dtype of v. bfloat16 and int8 are rounded stochastically.
 
     Examples:
         >>> tx = ot.sgd(0.5, momentum=0.9)

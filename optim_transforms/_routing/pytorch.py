@@ -10,7 +10,7 @@ from optim_transforms._routing.readings import OUT_IN, Reader, Reading
 
 # What a task's class, DDP, PEFT or `torch.compile` puts in front of the model's own names.
 _WRAPPERS = {"params", "model", "module", "base_model", "_orig_mod"}
-_HEADS = {"fc", "score", "qa_outputs", "proj_out", "output", "vocab_projector"}
+_HEADS = {"fc", "score", "qa_outputs", "proj_out", "output", "vocab_projector", "embed_out"}
 # GPT-2's layers, and whether each has more outputs than inputs where it is not square.
 _GPT2_WIDENS = {"c_attn": True, "c_fc": True, "q_attn": True, "c_proj": False}
 
@@ -24,7 +24,9 @@ class PyTorchReader(Reader):
         return super().is_head(parts) or is_top or (len(own) > 1 and own[0] == "cls")
 
     def is_table(self, parts: Parts) -> bool:
-        return super().is_table(parts) or _own(parts)[:-1] == ("shared",)
+        return names.is_table(_unadapted(parts), len(self.shapes[parts])) or _own(parts)[:-1] == (
+            "shared",
+        )
 
     def read_weight(self, parts: Parts, rank: int) -> Reading | None:
         if parts[-1] == "kernel":
@@ -85,11 +87,17 @@ class PyTorchReader(Reader):
 def _own(parts: Parts) -> Parts:
     """The path from the model's top level, without the indices of a `Sequential`."""
     start = next((at for at, part in enumerate(parts) if part not in _WRAPPERS), 0)
-    rest = parts[start + 1 :]
+    rest = _unadapted(parts[start + 1 :])
     return (parts[start], *(part for part in rest if not part.isdigit()))
 
 
+def _unadapted(parts: Parts) -> Parts:
+    """The path that a layer had before PEFT wrapped it or copied it."""
+    if parts[-3:-2] == ("modules_to_save",):
+        return (*parts[:-3], parts[-1])
+    return tuple(part for part in parts if part not in ("base_layer", "original_module"))
+
+
 def _gpt2_module(parts: Parts) -> str | None:
-    # PEFT moves a layer that it adapts into `base_layer`.
-    *_, module, leaf = ("", "", *(part for part in parts if part != "base_layer"))
+    *_, module, leaf = ("", "", *_unadapted(parts))
     return module if leaf == "weight" and module in _GPT2_WIDENS else None

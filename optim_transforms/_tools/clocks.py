@@ -49,6 +49,8 @@ class Clocks:
             return None
         if node in self.pairs and (own := counts([self.pairs[node]])):
             return max(own)
+        if is_run and self.old is None:
+            return self.overall
         if (steps_of_members := self._as_before(node)) is not None:
             return steps_of_members
         depth, scopes = accumulators(node), list(node.lineage())

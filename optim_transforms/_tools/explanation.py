@@ -21,7 +21,7 @@ class Row(NamedTuple):
         dtype: The name of the parameter's dtype.
         buffers: A (name, dtype) pair for each of its buffers.
         bytes: The size of those buffers.
-        routing: Under Muon, the leaf's `Matrix` or `"fallback"`. Otherwise `None`.
+        routing: Under Muon, SOAP or `route`, the leaf's `Matrix` or `"fallback"`. Otherwise `None`.
     """
 
     path: str
@@ -91,7 +91,7 @@ class Explanation:
         return f"<table>{row('th', header)}{''.join(row('td', r) for r in body)}</table>{notes}"
 
     def _table(self) -> list[list[str]]:
-        table = [["parameter", "shape", "dtype", "Muon", "training", "buffers", "state"]]
+        table = [["parameter", "shape", "dtype", "routing", "training", "buffers", "state"]]
         for row in self.rows:
             buffers = ", ".join(f"{name} {dtype}" for name, dtype in row.buffers) or "none"
             note = self.notes.get(row.path, Note())

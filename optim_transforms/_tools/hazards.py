@@ -15,6 +15,7 @@ _ORDER = "accumulate(monitored(compensated(averaged(grouped(optimizer)))))"
 _WRAPPERS = {
     states.AccumulateState: "accumulate",
     states.WeightedAccumulateState: "accumulate",
+    optax.MultiStepsState: "accumulate",
     states.AveragedState: "averaged",
     states.CompensatedState: "compensated",
     states.GroupedState: "grouped",
@@ -83,6 +84,8 @@ def _of_order(nodes: list[Node]) -> Iterator[str]:
 def _of_waste(nodes: list[Node], trained: Mapping[str, Any]) -> Iterator[str]:
     for node in filter(_wrapper, nodes):
         held = dict.fromkeys(name for named in node.buffers.values() for name in named)
+        if not node.is_ours:
+            continue
         if frozen := [name for name in held if name not in trained]:
             yield (
                 f"Warning: {_wrapper(node)} keeps buffers for {some(frozen)}, though frozen: a "

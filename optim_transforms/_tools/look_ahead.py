@@ -6,20 +6,20 @@ import jax
 import jax.numpy as jnp
 
 from optim_transforms._core import dtypes, paths
-from optim_transforms._core.states import LookAheadMomentumState, LookAheadVelocityState
+from optim_transforms._core.states import GapState, LookAheadMomentumState, LookAheadVelocityState
 from optim_transforms._core.types import PyTree
-from optim_transforms._engine import leaves
+from optim_transforms._engine import leaves, storage
 from optim_transforms._numerics import elementwise
 from optim_transforms._tools import anatomy
 
 
 def actual_params(state: Any, params: PyTree) -> PyTree:
-    """Nesterov's θ, where `params` holds the look-ahead point at which gradients are taken.
+    """The parameters to evaluate, where `params` is only the point at which gradients are taken.
 
-    Evaluate or save these; go on training with `params`. It serves `nesterov` and both
-    `sgd(nesterov=True)`s, also inside a chain, a partition or a wrapper, provided that no later
-    stage but `grouped` changes the update. Leaves that another optimizer trains are returned as
-    they are.
+    Evaluate or save these; go on training with `params`. They are Nesterov's θ for `nesterov` and
+    both `sgd(nesterov=True)`s, and the mean x for `schedule_free_adamw`. That holds inside a chain,
+    a partition or a wrapper too, provided that no later stage but `grouped` changes the update.
+    Leaves that another optimizer trains are returned as they are.
 
     Args:
         state: The optimizer's state.
@@ -37,20 +37,21 @@ def actual_params(state: Any, params: PyTree) -> PyTree:
     nodes = [
         node
         for node in anatomy.dissect(state, params).walk()
-        if isinstance(node.value, LookAheadMomentumState | LookAheadVelocityState)
+        if isinstance(node.value, GapState | LookAheadMomentumState | LookAheadVelocityState)
     ]
     if not nodes:
         raise ValueError(
-            "state holds no look-ahead point. actual_params serves nesterov and "
-            "sgd(nesterov=True); under other optimizers params are the actual parameters."
+            "state holds no look-ahead point. actual_params serves nesterov, sgd(nesterov=True) "
+            "and schedule_free_adamw; under other optimizers params are the actual parameters."
         )
     actual = paths.named_leaves(params)
     for node in nodes:
         (reach,) = jax.tree.leaves(node.value.reach)
         groups = [above for above in node.lineage() if above is above.group]
         factors = [paths.named_leaves(group.value.factors) for group in groups]
-        for name, trace in node.buffers.get("trace", {}).items():
-            leaves.check_trains(name, trace, actual)
+        for name, stored in next(iter(node.buffers.values()), {}).items():
+            leaves.check_trains(name, stored, actual)
+            trace = storage.values(stored)
             working = dtypes.working_dtype(actual[name], trace)
             ahead = jnp.asarray(trace, working)
             for factor in (reach, *(each[name] for each in factors)):

@@ -15,6 +15,14 @@ def family(node: Node | None) -> tuple[str, ...] | None:
 
 def check(new: Node, old: Node | None, field: str) -> None:
     """Refuses to fill `new` from `old`, or from a PyTorch optimizer if that is `None`."""
+    is_lions = [
+        side is not None and isinstance(side.value, states.LionState) for side in (new, old)
+    ]
+    if is_lions[0] != is_lions[1]:
+        raise ValueError(
+            f"Lion's {field!r} is another quantity than this one, with another decay and no bias "
+            "correction: the old state is that of another kind of optimizer."
+        )
     if old is not None and old.kind != new.kind:
         for side in (old, new):
             if not side.is_ours and side.kind not in foreign.ALIKE:

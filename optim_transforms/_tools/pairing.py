@@ -137,6 +137,8 @@ def _check_block(node: Node, found: list[Saved], missing: list[str]) -> None:
         "Leaves of one block share its step count: give it a start of its own, with grouped's "
         "starts=, or an optax.partition of its own."
     )
+    if missing and node.fields(Role.TALLY):
+        apart = "It is being accumulated: transfer right after a real step."
     if missing:
         raise ValueError(
             f"The old state has {first.field!r} for {paths.label(first.name)} but not for "

@@ -6,12 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optim_transforms._core import paths
 from optim_transforms._core.roles import Role
 from optim_transforms._core.settings import Time
+from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._engine import storage
 from optim_transforms._tools import anatomy, foreign, pairing
 from optim_transforms._tools.anatomy import Node
-from optim_transforms._tools.clocks import Clocks, own_steps
+from optim_transforms._tools.clocks import Clocks, counts, own_steps
 from optim_transforms._tools.history import History
 from optim_transforms._tools.pairing import Sources
 
@@ -47,6 +50,8 @@ def refill(
     steps = {node: clocks.steps_behind(node) for node in sources if node.shared}
     dated = {node: count for node, count in steps.items() if count is not None}
 
+    _refuse_lost_time(root, history)
+
     shared = {
         node: _carried(node, pairs.get(node), sources, history, n) for node, n in dated.items()
     }
@@ -59,7 +64,7 @@ def refill(
     def changes(node: Node) -> tuple[dict[str, Any], dict[str, Any]]:
         buffers: dict[str, Any] = {field: {} for field in node.buffers}
         for field, name, array, *_ in sources[node]:
-            buffers[field][name] = jax.tree.map(_like, array, node.buffers[field][name])
+            buffers[field][name] = _stored_like(array, node.buffers[field][name], f"{field}/{name}")
         return buffers, {f: _tree_like(node, f, value) for f, value in shared.get(node, {}).items()}
 
     return root.rebuild(changes)
@@ -93,6 +98,23 @@ def _carried_weights(new: Node, old: Node | None, sources: Sources) -> dict[Node
         for average in averages
         if sources[average] and (origin := sources[average][0].node) in weights
     }
+
+
+def _refuse_lost_time(root: Node, history: History) -> None:
+    """Only `grouped` keeps the run's step apart from the count of a leaf that started late."""
+    olds = (
+        [] if history.old is None else [n for n in history.old.walk() if n is n.group and n.members]
+    )
+    if not olds or any(node.group for node in root.walk()):
+        return
+    run = max(counts([list(olds[0].lineage())[2]]))
+    late = [group for group in olds if 0 < max(counts([group])) < run]
+    for source in history.saved:
+        if source.node is not None and source.node.group in late:
+            raise ValueError(
+                f"{paths.label(source.name)} has taken {source.step} of the run's {run} steps, so "
+                "its schedules would go back. Keep it under grouped, with its start."
+            )
 
 
 def _refuse_unplaced(history: History, continued: Collection[Node], remedy: str) -> None:
@@ -154,6 +176,20 @@ def _tree_like(node: Node, field: str, value: Any) -> Any:
             f"{new}. To start it afresh, put its name in discard=."
         )
     return jax.tree.unflatten(structure, map(_like, arrays, targets))
+
+
+def _stored_like(value: Any, target: Any, salt: str) -> Any:
+    """A buffer in the storage of `target`."""
+    if type(target) is tuple:
+        return tuple(_stored_like(*pair, salt) for pair in zip(value, target, strict=True))
+    arrays, (targets, structure) = jax.tree.leaves(value), jax.tree.flatten(target)
+    if isinstance(value, Quantized) == isinstance(target, Quantized):
+        return jax.tree.unflatten(structure, map(_like, arrays, targets))
+    (array,) = jax.tree.leaves(storage.values(value))
+    if not isinstance(target, Quantized):
+        return jax.tree.unflatten(structure, [_like(array, *targets)])
+    placed = _like(array, jnp.zeros_like(targets[0], jnp.float32))
+    return storage.write(placed, target, paths.fingerprint(salt))
 
 
 def _like(value: Any, target: Any) -> jax.Array:

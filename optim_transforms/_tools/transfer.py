@@ -5,10 +5,12 @@ from typing import Any
 
 from optim_transforms._core import checks, patterns
 from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._tools import anatomy
 from optim_transforms._tools.anatomy import Node
 from optim_transforms._tools.clocks import counts
 from optim_transforms._tools.history import History, dissect, read
 from optim_transforms._tools.refill import refill
+from optim_transforms._tools.translation import translate
 
 
 def transfer_state(
@@ -52,7 +54,8 @@ def transfer_state(
         1
     """
     checks.transformation("tx", tx)
-    old = dissect("old_state", old_state, params)
+    kinds = anatomy.trace_init(tx, params, lambda root: {node.kind for node in root.walk()})
+    old = dissect("old_state", translate(old_state, params, kinds), params)
     history = read(old, _overall_step(old, step), is_stated=step is not None)
     for pattern in patterns.as_tuple(
         "discard", discard if isinstance(discard, str) else [*discard]

@@ -30,7 +30,7 @@ def stand_ins(params: dict[str, Any], present: Collection[str]) -> dict[str, Abs
         # Equinox filters its Python values out for `init`, and may leave them in for `update`.
         if not hasattr(leaf, "shape"):
             return None
-        return Absent.tree_unflatten(jnp.shape(leaf) if dtypes.is_floating(leaf) else None)
+        return Absent.tree_unflatten((jnp.shape(leaf), dtypes.is_floating(leaf)))
 
     return {name: stand_in(leaf) for name, leaf in params.items() if name not in present}
 

@@ -32,6 +32,7 @@ def accumulate(
         weighted: Take a weighted mean, from `update(.., weight=tokens)`. That is the gradient of
             the whole batch when the micro-batches' losses are means over unequal numbers of
             tokens. One of weight 0 is left out even if it is NaN, and if all are, the mean is 0.
+            A gradient of `None` counts as zeros, unless its leaf is frozen.
 
     Examples:
         >>> tx = ot.accumulate(ot.sgd(1.0), 2)
@@ -65,6 +66,8 @@ def accumulate(
             total = tallies["total_weight"] = state.total_weight + weight
             # To an accumulator inside, the mean is one micro-batch of that weight.
             extra = extra | {"weight": total}
+            # A sum that waited for the next real step would be divided by that step's weight.
+            updates = _zeros_for_nones(updates, params, buffers)
         sums = {
             leaf.name: _add(leaf, field, weight)
             for leaf in leaves.align(updates, params, {field: buffers}, field).leaves
@@ -112,6 +115,17 @@ def _weight(extra: dict[str, Any]) -> Any:
             "tokens: call update(grads, state, params, weight=tokens)."
         )
     return number("weight", dtypes.widen_half(extra["weight"]))
+
+
+def _zeros_for_nones(updates: PyTree, params: PyTree, sums: PyTree) -> PyTree:
+    given, held = paths.named_leaves(updates), paths.named_leaves(sums)
+    leaves.align(updates, params)  # refuses trees that differ
+    if held.keys() <= given.keys():
+        return updates
+    model = updates if params is None else params
+    likes = held | paths.named_leaves(model)
+    zeros = waiting.zeros({name: likes[name] for name in held.keys() - given.keys()}, likes)
+    return paths.replace_leaves(model, dict.fromkeys(paths.named_leaves(model)) | given | zeros)
 
 
 def _add(leaf: leaves.Leaf, field: str, weight: jax.Array | None) -> jax.Array:

@@ -39,7 +39,8 @@ def averaged(
     Args:
         tx: Any transformation.
         decay: β, in [0, 1). The average spans about 1/(1-β) steps.
-        dtype: The dtype of the buffer `average`. bfloat16 is rounded stochastically.
+        dtype: The dtype of the buffer `average`. bfloat16 is rounded stochastically. int8 is
+            refused, since its error is larger than the changes that are averaged.
 
     Examples:
         >>> tx, w = ot.averaged(ot.sgd(3.0), 0.5), jnp.zeros(1)
@@ -52,7 +53,7 @@ def averaged(
     """
     checks.transformation("tx", tx)
     inner, beta = optax.with_extra_args_support(tx), setting("decay", decay, DECAY)
-    buffer = Buffer(dtype=checks.buffer_dtype("dtype", dtype))
+    buffer = Buffer(dtype=checks.buffer_dtype("dtype", dtype, takes_int8=False))
 
     def copy(param: Any) -> jax.Array:
         # Not zeros: a leaf that joins in mid-run has stood at this value all along.

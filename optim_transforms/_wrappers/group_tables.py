@@ -51,8 +51,12 @@ class Tables:
         """Checks all that can be checked without the parameters."""
         rates, starts = _table("rates", rates, "0.1"), _table("starts", starts, "500")
         for pattern, start in starts.items():
+            if isinstance(start, jax.Array):
+                raise ValueError(f"starts[{pattern!r}] must be a Python int, got an array")
             checks.integer(f"starts[{pattern!r}]", start, least=0)
         is_mask = not patterns.are_patterns(frozen)
+        if is_mask and isinstance(frozen, list | tuple) and any(isinstance(x, str) for x in frozen):
+            raise ValueError(f"frozen takes patterns or one mask, and no mix, got {frozen!r}")
         if is_mask:
             masks.check(frozen, "frozen", "patterns, a tree of booleans")
         return cls(

@@ -134,7 +134,9 @@ def _update(
     absent = absence.stand_ins(named, group.present)
     shown = functools.partial(paths.replace_leaves, values=absent)
     # `transfer_state` may have started any group late, so its own count says what it has missed.
-    extra = extra | {MISSED: time.in_run - old.step}
+    # Optax's line searches refuse an argument that they do not know, and only our blocks read it.
+    if protocol.holds_ours(old.inner_state):
+        extra = extra | {MISSED: time.in_run - old.step}
     values = {factor.name: factor(time) for factor in _distinct(group)}
     factors = {name: values[factor.name] for name, factor in group.factors.items() if factor}
 

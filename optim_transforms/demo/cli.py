@@ -34,8 +34,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f'{error.name} is missing. In the checkout, run: pip install ".[demo]"')
 
     results: list[display.Result] = []
-    for title, recipe, rate in (CONTENDERS[name] for name in names):
-        trainer, params = training.Trainer(recipe, corpus, args.steps), transformer.init(args.seed)
+    for title, recipe, rate, is_schedule_free in (CONTENDERS[name] for name in names):
+        trainer = training.Trainer(recipe, corpus, args.steps, is_schedule_free)
+        params = transformer.init(args.seed)
         state_bytes = ot.explain(trainer.optimizer(rate), params).total_bytes
         reports = trainer.run(params, rate, args.seed, every=max(args.steps // _POINTS, 1))
         try:

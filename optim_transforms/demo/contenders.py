@@ -3,6 +3,8 @@
 from functools import partial
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 import optim_transforms as ot
 from optim_transforms.demo.training import Recipe
 
@@ -13,6 +15,7 @@ class Contender(NamedTuple):
     title: str
     recipe: Recipe
     rate: float
+    is_schedule_free: bool = False
 
 
 CONTENDERS = {
@@ -28,5 +31,22 @@ CONTENDERS = {
     ),
     "adamuon": Contender("AdaMuon", partial(ot.adamuon, weight_decay=0.1), 0.008),
     "normuon": Contender("NorMuon", partial(ot.normuon, weight_decay=0.1), 0.008),
+    "lion": Contender("Lion", partial(ot.lion, weight_decay=0.1), 0.001),
+    "lamb": Contender("LAMB", partial(ot.lamb, b2=0.95, weight_decay=0.1), 0.016),
+    "adafactor": Contender("Adafactor", partial(ot.adafactor, min_dim_size_to_factor=32), 0.032),
+    "schedule_free": Contender(
+        "Schedule-free AdamW",
+        partial(ot.schedule_free_adamw, b2=0.95, weight_decay=0.1),
+        0.008,
+        True,
+    ),
+    "soap": Contender("SOAP", partial(ot.soap, b1=0.9, weight_decay=0.1), 0.008),
+}
+CONTENDERS |= {
+    f"{name}8": CONTENDERS[name]._replace(
+        title=f"{CONTENDERS[name].title}, int8",
+        recipe=partial(CONTENDERS[name].recipe, **dict.fromkeys(buffers, jnp.int8)),
+    )
+    for name, buffers in (("adamw", ("mu_dtype", "nu_dtype")), ("muon", ("mu_dtype",)))
 }
 DEFAULT = ("sgd", "adamw", "muon", "adamuon")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import optim_transforms as ot
 from optim_transforms._core.types import AnyTransformation, PyTree, Schedule
 from optim_transforms.demo import text, transformer
 
@@ -27,9 +28,19 @@ class Report(NamedTuple):
 
 
 class Trainer:
-    """Trains with one optimizer. The peak rate is traced, so a sweep over it compiles once."""
+    """Trains with one optimizer. The peak rate is traced, so a sweep over it compiles once.
 
-    def __init__(self, recipe: Recipe, corpus: text.Corpus, steps: int = STEPS) -> None:
+    A schedule-free optimizer keeps its peak rate, and is validated at its mean.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        corpus: text.Corpus,
+        steps: int = STEPS,
+        is_schedule_free: bool = False,
+    ) -> None:
+        self._is_schedule_free = is_schedule_free
         self._recipe, self._corpus, self._steps = recipe, corpus, steps
         self._step = jax.jit(self._pure_step, donate_argnums=(0, 1))
 
@@ -40,7 +51,9 @@ class Trainer:
         def schedule(step: jax.Array) -> jax.Array:
             step = jnp.asarray(step, jnp.float32)
             falling = (self._steps - step) / max(self._steps - warmup, 1)
-            return peak_rate * jnp.minimum((step + 1) / warmup, falling)
+            return peak_rate * jnp.minimum(
+                (step + 1) / warmup, 1 if self._is_schedule_free else falling
+            )
 
         return self._recipe(schedule)
 
@@ -57,7 +70,8 @@ class Trainer:
             seconds += time.perf_counter() - start
             windows = text.sample(self._corpus, rng, BATCH)
             if taken % every == 0 or taken == self._steps:
-                yield Report(taken, seconds, float(_validate(params, self._corpus.validation)))
+                actual = ot.actual_params(state, params) if self._is_schedule_free else params
+                yield Report(taken, seconds, float(_validate(actual, self._corpus.validation)))
 
     def _pure_step(
         self, params: PyTree, state: Any, windows: jax.Array, peak_rate: jax.Array

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._core import dtypes, paths
@@ -77,7 +78,16 @@ def run_backwards(
         raise ValueError(
             f"convert gives no array for {missing[0]!r}. It must return a dict with each of names."
         )
-    return {name: converted[name] for name in names}
+    return {name: to_numpy(converted[name]) for name in names}
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """A copy of an array or a tensor, since `convert` may work in place."""
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        # NumPy cannot take a bfloat16 tensor.
+        value = (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    return np.array(value, order="C")
 
 
 def origins(
@@ -109,5 +119,14 @@ def origins(
                 f"convert changes the values of {paths.label(path)}, which would corrupt its "
                 "buffers. It may only rename, transpose, reshape, split and join arrays."
             )
+        _check_range(path, probes[0][path])
         found[path] = [order[int(number)] for number in numbers]
     return found
+
+
+def _check_range(name: str, array: Any) -> None:
+    if dtypes.is_floating(array) and jnp.finfo(array.dtype).maxexp < jnp.finfo("float32").maxexp:
+        raise ValueError(
+            f"convert casts {name!r} to {array.dtype}, which would turn its small buffers into "
+            "zeros. Pass a function that leaves the dtypes alone."
+        )

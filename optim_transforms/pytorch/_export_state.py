@@ -12,7 +12,7 @@ import numpy as np
 from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.roles import Role
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._engine import complex_pairs
+from optim_transforms._engine import complex_pairs, storage
 from optim_transforms._tools import anatomy, history, meaning
 from optim_transforms._tools.clocks import counts, own_steps
 from optim_transforms._tools.pairing import Saved
@@ -86,7 +86,7 @@ def export_state(
         }
         for name, array in run(arrays).items() if arrays else ():
             if name in origins and all(path in arrays for path in origins[name]):
-                entries[name][key] = np.array(array, order="C")
+                entries[name][key] = array.astype(np.float32) if dtypes.is_half(array) else array
     _check_complete(entries, [g for g in param_groups for _ in g["params"]], list(keys), kind)
 
     weights = {
@@ -138,12 +138,12 @@ def _buffers(root: anatomy.Node, params: Mapping[str, Any], kind: str) -> dict[s
 
 def _to_numpy(source: Saved, param: Any, kind: str) -> np.ndarray:
     is_paired = dtypes.is_complex(param) and kind not in _state_dict.PLAIN
-    if (shape := jnp.shape(source.array)) != (needed := jnp.shape(param) + (2,) * is_paired):
+    array = dtypes.widen_half(storage.values(source.array))
+    if (shape := jnp.shape(array)) != (needed := jnp.shape(param) + (2,) * is_paired):
         raise ValueError(
             f"The state's {source.field!r} for {paths.label(source.name)} has shape {shape}, but "
             f"PyTorch's {kind} needs {needed}. Use the optimizer of ot.pytorch."
         )
-    array = dtypes.widen_half(source.array)
     return np.array(complex_pairs.join(array, param) if is_paired else array)
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from optim_transforms._core import checks
+from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import complex_pairs
+from optim_transforms._tools import anatomy
 from optim_transforms._tools.history import History
 from optim_transforms._tools.pairing import Saved
 from optim_transforms._tools.refill import refill
@@ -39,7 +38,8 @@ def import_state(
         names: The parameters' names, in the optimizer's order, group after group.
         convert: The function that converts the weights, from `{name: array}` to a tree like
             `params`. It may rename, transpose, reshape, split and join.
-        step: The number of steps taken, where PyTorch stores none: for SGD and Muon.
+        step: The number of steps taken, where PyTorch stores none: for SGD and Muon. With
+            late starts, it is otherwise the largest sum of a start and a step count.
 
     Raises:
         ValueError: A name or a buffer is missing, a shape is wrong, an entry would be dropped,
@@ -65,22 +65,39 @@ def import_state(
     kind = _state_dict.kind_of(state_dict["param_groups"], keys)
     if not entries and kind not in PLAIN and not step:
         return tx.init(params)
-    steps = _steps(kind, entries, names, step)
+    starts, frozen = anatomy.trace_init(tx, params, _starts_and_frozen)
+    steps = _steps(kind, entries, names, step, has_starts=any(starts.values()))
 
     saved = []
     shapes = {n: tuple(e[min(e.keys() - SCALARS)].shape) for n, e in entries.items()}
     origins = _convert.origins(lambda x: _convert.run(convert, x, names), shapes) if shapes else {}
     _state_dict.check_origins(origins, steps, shapes, "convert does not use that name")
     _state_dict.check_kind(tx, params, origins, kind)
+    if held := sorted(frozen & origins.keys()):
+        raise ValueError(
+            f"state_dict has buffers for {paths.label(held[0])}, which would be dropped: tx "
+            "freezes it. Take it out of frozen=, or its entry out of state_dict."
+        )
+    if step is None:
+        own = {path: steps[sources[0]] + starts.get(path, 0) for path, sources in origins.items()}
+        step = max(own.values(), default=0)
     for key, field in _state_dict.BUFFERS[kind].items():
-        arrays = {name: _to_numpy(entry[key]) for name, entry in entries.items() if key in entry}
+        arrays = {
+            name: _convert.to_numpy(entry[key]) for name, entry in entries.items() if key in entry
+        }
         converted = _convert.run(convert, arrays, names) if arrays else {}
         for path, sources in origins.items():
             if all(source in arrays for source in sources):
                 array = converted[path] if kind in PLAIN else complex_pairs.split(converted[path])
                 saved.append(Saved(field, path, array, steps[sources[0]]))
     remedy = "Give tx the PyTorch optimizer's options, and check convert's paths against params."
-    return refill(tx, params, History(saved, max(steps.values())), remedy, also_required=["trace"])
+    return refill(tx, params, History(saved, int(step)), remedy, also_required=["trace"])
+
+
+def _starts_and_frozen(root: anatomy.Node) -> tuple[dict[str, int], set[str]]:
+    notes = [node.notes for node in root.walk()]
+    starts = {path: each.start for each in notes for path in each.factors or ()}
+    return starts, {path for each in notes for path in each.frozen}
 
 
 def _entries(state_dict: Mapping[str, Any], names: list[str]) -> dict[str, dict[str, Any]]:
@@ -109,7 +126,12 @@ def _entries(state_dict: Mapping[str, Any], names: list[str]) -> dict[str, dict[
 
 
 def _steps(
-    kind: str, entries: dict[str, dict[str, Any]], names: list[str], step: int | None
+    kind: str,
+    entries: dict[str, dict[str, Any]],
+    names: list[str],
+    step: int | None,
+    *,
+    has_starts: bool,
 ) -> dict[str, int]:
     stored = {name: int(entry["step"]) for name, entry in entries.items() if "step" in entry}
     if step is None:
@@ -117,15 +139,7 @@ def _steps(
             raise ValueError(f"PyTorch's {kind} stores no step count. Pass the steps as step=.")
         return stored
     checks.integer("step", step, least=0, traceable=True)
-    if stored and step != max(stored.values()):
+    # Under late starts the run may be older than any of its parameters.
+    if stored and (step < max(stored.values()) or (step > max(stored.values()) and not has_starts)):
         raise ValueError(f"step is {step}, but state_dict has {max(stored.values())}. Omit step=.")
     return stored or dict.fromkeys(names, int(step))
-
-
-def _to_numpy(value: Any) -> np.ndarray:
-    """A copy, since `convert` may work in place."""
-    if hasattr(value, "detach"):
-        tensor = value.detach().cpu()
-        # NumPy cannot take a bfloat16 tensor.
-        value = (tensor.float() if tensor.element_size() < 4 else tensor).numpy()
-    return np.array(value)

@@ -56,6 +56,10 @@ def test_leaves_that_do_not_train(row):
         ]
 
     moved, later = step(params, state, tree_for(row, 1) | odd | {"w": None})
+    if "zeros" in row.traits:
+        zeros = tree_for(row, 1) | odd | {"w": 0 * params["w"]}
+        chex.assert_trees_all_equal((moved, later), step(params, state, zeros))
+        return
     np.testing.assert_array_equal(moved["w"], params["w"])
     own = slice("follows" in row.traits, None)  # the average comes first
     chex.assert_trees_all_equal(buffers_of_w(later)[own], buffers_of_w(state)[own])
@@ -148,7 +152,7 @@ def test_an_optax_fallback_never_sees_an_integer_leaf(standard_promotion):
     np.testing.assert_array_equal(updates["n"], 0)
 
 
-@each(OPTIMIZERS, BLOCKS, taking="weight_decay")
+@each(OPTIMIZERS, BLOCKS, taking="weight_decay", lacking="relative")
 def test_weight_decay_needs_params_unless_it_is_a_plain_zero(row):
     grads = tree_for(row)
     with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):

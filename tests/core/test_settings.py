@@ -13,6 +13,7 @@ from tests.catalog import BLOCKS, OPTIMIZERS, each, loss, model, tree_for
 from tests.helpers import first_update
 
 DECAYS = {"momentum", "decay", "b1", "b2", "alpha", "beta1", "beta2"}
+OPTIONAL = {ot.adafactor: ("learning_rate", "clipping_threshold", "weight_decay_rate")}
 SHOWN_AS = {"beta1": r"betas\[0\]", "beta2": r"betas\[1\]"}
 
 
@@ -20,13 +21,20 @@ SHOWN_AS = {"beta1": r"betas\[0\]", "beta2": r"betas\[1\]"}
 def test_bad_numbers_are_refused_when_built(row):
     for name in row.settings:
         bad = [np.nan, np.inf, "1e-3", jnp.ones(2) / 2, True, 0.5j]
-        bad += [] if name in ("momentum", "max_kl") else [None]
+        bad += (
+            []
+            if name in OPTIONAL.get(row.function, ()) or name in ("momentum", "max_kl")
+            else [None]
+        )
         if "users" in row.traits:
             # The setting may reach one of our blocks, which has its own name for it.
             shown = f"({name}|decay|rate)"
         else:
             shown = SHOWN_AS.get(name, name)
-            bad += [-0.1, jnp.array(-1.0), *([1, 1.5] if name in DECAYS else [])]
+            bad += [] if name == "decay_offset" else [-0.1, jnp.array(-1.0)]
+            # Schedule-free's b1 is a share, and at 1 the gradient is taken at the mean itself.
+            is_share = (row.function, name) == (ot.schedule_free_adamw, "b1")
+            bad += [1.5] if is_share else [1, 1.5] if name in DECAYS else []
         for value in bad:
             with pytest.raises(ValueError, match=f"^{shown} must be"):
                 row.build(**{name: value})

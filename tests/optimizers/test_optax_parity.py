@@ -13,6 +13,7 @@ import optim_transforms as ot
 from tests.helpers import normal, random_like, scan
 
 SCHEDULE = optax.cosine_decay_schedule(0.01, 150, 0.1)
+MASK = {"w": True, "b": False}
 CALLS = [
     ("sgd", (0.01,), {}),
     ("sgd", (SCHEDULE, 0.9), {}),
@@ -26,13 +27,27 @@ CALLS = [
     ("adam", (0.01,), {}),
     ("adam", (SCHEDULE, 0.8, 0.9, 1e-3, 1e-4), {"nesterov": True}),
     ("adamw", (0.01,), {}),
-    ("adamw", (SCHEDULE,), {"weight_decay": SCHEDULE, "mask": {"w": True, "b": False}}),
+    ("adamw", (SCHEDULE,), {"weight_decay": SCHEDULE, "mask": MASK}),
     ("nadam", (SCHEDULE,), {}),
+    ("lion", (SCHEDULE,), {}),
+    ("lion", (0.01, 0.8, 0.9, None, SCHEDULE, MASK), {}),
+    ("lamb", (0.01,), {}),
+    ("lamb", (SCHEDULE, 0.8, 0.9, 1e-3, 1e-4, 0.1, MASK), {}),
+    ("adafactor", (SCHEDULE,), {}),
+    ("adafactor", (None, 2, 0.6, -3, False, None), {}),
+    ("adafactor", (SCHEDULE, 2, 0.8, 0, True, 0.5, 0.9, None, 0.01, 1e-3, True, MASK), {}),
+    ("adafactor", (0.01, 2), {"factored": False}),
+    ("schedule_free_adamw", (), {}),
+    ("schedule_free_adamw", (2**-6, 16, 0.75, 0.9, 1e-3, 0.1, 1.0), {}),
     ("scale_by_rms", (0.8, 1e-3, 1.0, False, True), {}),
     ("scale_by_rss", (), {}),
     ("scale_by_adam", (), {}),
     ("add_decayed_weights", (0.001, lambda p: jax.tree.map(lambda x: x.ndim > 1, p)), {}),
 ]
+
+
+def find(library, name):
+    return getattr(library, name, None) or getattr(optax.contrib, name)
 
 
 @pytest.mark.parametrize("name", sorted({name for name, _, _ in CALLS}))
@@ -42,7 +57,7 @@ def test_same_arguments_order_and_defaults(name):
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    ours, theirs = described(getattr(ot, name)), described(getattr(optax, name))
+    ours, theirs = described(getattr(ot, name)), described(find(optax, name))
     assert ours[: len(theirs)] == theirs
     assert all(kind == inspect.Parameter.KEYWORD_ONLY for _, kind, _ in ours[len(theirs) :])
 
@@ -58,9 +73,12 @@ def test_same_numbers(request, standard_promotion, name, args, kwargs, dtype, to
     args = [(lambda t: SCHEDULE(t).astype(dtype)) if a is SCHEDULE else a for a in args]
 
     def run(library):
-        tx = optax.with_extra_args_support(getattr(library, name)(*args, **kwargs))
+        tx = optax.with_extra_args_support(find(library, name)(*args, **kwargs))
         return scan(tx, params, lambda p, t: jax.tree.map(lambda n: n[t], noise), 200)[2]
 
+    if name == "adafactor":
+        # Optax computes its decay in float32. A float64 loop checks ours to 1e-12.
+        tolerance = max(tolerance, 1e-6)
     chex.assert_trees_all_close(run(ot), run(optax), rtol=tolerance, atol=tolerance / 100)
 
 

@@ -235,3 +235,33 @@ def test_what_cannot_be_exported_says_why(tx, theirs, changes, message):
     }
     with pytest.raises(ValueError, match=message):
         ot.pytorch.export_state(tx, params, **arguments | changes)
+
+
+def test_the_runs_step_is_found_when_no_leaf_has_trained_throughout():
+    tx, params = (
+        ot.grouped(ot.pytorch.adamw(), starts={"b": 4}),
+        {"a": jnp.ones(2), "b": jnp.ones(2)},
+    )
+    entry = {"step": 4, "exp_avg": np.ones(2), "exp_avg_sq": np.ones(2)}
+    saved = {"state": {0: entry, 1: entry}, "param_groups": [{"params": [0, 1], "amsgrad": False}]}
+    assert ot.pytorch.import_state(tx, params, saved, "ab", dict).step == 8
+    assert ot.pytorch.import_state(tx, params, saved, "ab", dict, step=9).step == 9
+    with pytest.raises(ValueError, match=r"'a'.*tx freezes it"):
+        ot.pytorch.import_state(ot.grouped(tx, frozen="a"), params, saved, "ab", dict)
+
+
+def test_a_conversion_to_float16_is_refused_both_ways():
+    tx, params, groups = ot.adam(0.1), {"a": jnp.ones(2)}, [{"params": [0], "amsgrad": False}]
+    state = run(tx, params, params, 1)[1]
+
+    def tensors(tree):
+        return {"a": torch.tensor(tree["a"]).bfloat16()}
+
+    def halves(tree):
+        return optax.tree.cast(dict(tree), jnp.float16)
+
+    saved = ot.pytorch.export_state(tx, params, state, "a", tensors, groups)
+    with pytest.raises(ValueError, match="casts 'a' to float16"):
+        ot.pytorch.export_state(tx, params, state, "a", halves, groups)
+    with pytest.raises(ValueError, match="casts 'a' to float16"):
+        ot.pytorch.import_state(tx, params, saved, "a", halves)

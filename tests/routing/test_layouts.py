@@ -235,3 +235,12 @@ def test_each_scope_is_read_once(monkeypatch):
     found = ot.find_matrices(shapes({f"Conv_{i}": {"kernel": (3, 3, 4, 4)} for i in range(2000)}))
     assert set(found.values()) == {Matrix((0, 1, 2), (3,))}
     assert len(read) == 2001
+
+
+@pytest.mark.parametrize("inner", ["modules_to_save.default", "original_module", "base_layer"])
+def test_heads_and_tables_that_peft_has_wrapped(inner):
+    params = {
+        f"base_model.model.{name}.{inner}.weight": (6, 4)
+        for name in ("score", "model.embed_tokens")
+    }
+    assert not any(ot.find_matrices(shapes(params), layout="pytorch").values())

@@ -104,3 +104,8 @@ def test_a_weighted_sum_is_carried_between_real_steps():
 def test_what_would_be_misread_or_lost_is_refused(old, new, message):
     with pytest.raises(ValueError, match=message):
         switched(ot.grouped(ot.adam(0.1), **old), ot.grouped(ot.adam(0.1), **new))
+
+
+def test_a_schedule_never_goes_back():
+    with pytest.raises(ValueError, match="has taken 1 of the run's 4 steps"):
+        switched(ot.grouped(INNER["adamw"], starts={"*": 3}), INNER["adamw"])

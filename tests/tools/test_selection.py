@@ -76,3 +76,8 @@ def test_layer_decay_knows_an_equinox_embedding_by_its_type():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_head_that_is_named_like_a_table_stays_at_1():
+    params = shapes({"embed_in.weight": (9, 4), "layers.0.w": (4, 4), "embed_out.weight": (9, 4)})
+    assert ot.layer_decay(params, 0.5, "layers.*") == {"embed_in.weight": 0.25, "layers.0.w": 0.5}

@@ -115,3 +115,12 @@ def test_a_bad_weight(extra, message):
     tx, w = ot.accumulate(ot.sgd(1.0), 2, weighted=True), jnp.zeros(())
     with pytest.raises(ValueError, match=message):
         tx.update(w, tx.init(w), w, **extra)
+
+
+def test_a_weighted_sum_never_outlives_its_step():
+    tx, w = ot.accumulate(ot.sgd(1.0), 2, weighted=True), {"a": {"w": jnp.ones(())}}
+    state, steps = tx.init(w), []
+    for g, weight in [(w, 1000), ({"a": None}, 0), (w, 1), (w, 1)]:
+        step, state = tx.update(g, state, w, weight=weight)
+        steps.append(step["a"]["w"])
+    np.testing.assert_array_equal(steps, [0, -1, 0, -1])

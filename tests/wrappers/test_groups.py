@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import serialization
+from flax import serialization, traverse_util
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -225,6 +225,8 @@ def test_explain_says_what_it_cannot_know_of_optax():
         ({"frozen": ["encoder"]}, "'encoder' in frozen= matches no"),
         ({"frozen": ot.matching("*", exclude="*lora*")}, r"'\*lora\*' in exclude="),
         ({"frozen": {"decoder": True}}, "frozen has an entry for 'decoder'"),
+        ({"frozen": ["a", ot.matching("b")]}, "no mix"),
+        ({"starts": {"*": jnp.array(2)}}, "a Python int"),
         ({"frozen": True}, "frozen must be patterns"),
         ({"starts": {"x*": 1}}, r"'x\*' in starts="),
         ({"starts": {"*": -1}}, r"starts\['\*'\] must be an integer of at least 0"),
@@ -249,3 +251,24 @@ def test_a_state_of_other_groups_is_refused(options):
     state = ot.grouped(ot.sgd(0.1), frozen="b").init(ONES)
     with pytest.raises(ValueError, match="transfer_state"):
         ot.grouped(ot.sgd(0.1), **options).update(ONES, state, ONES)
+
+
+def test_a_mask_function_sees_the_whole_model(standard_promotion):
+    params = {"big": jnp.ones((3, 3)), "small": jnp.ones((2, 2))}
+
+    def all_but_the_largest(tree):
+        return jax.tree.map(lambda x: x.size < max(y.size for y in jax.tree.leaves(tree)), tree)
+
+    def by_flax(tree):
+        return traverse_util.path_aware_map(lambda _, x: x.ndim > 1, tree)
+
+    for library, mask in ((ot, all_but_the_largest), (ot, by_flax), (optax, by_flax)):
+        tx = ot.grouped(library.adamw(1.0, weight_decay=0.5, mask=mask), frozen="big")
+        updates = first_update(tx, params, optax.tree.zeros_like(params))
+        np.testing.assert_array_equal(updates["small"], -0.5)
+
+
+def test_around_a_line_search(standard_promotion):
+    tx, w = ot.grouped(optax.lbfgs(), max_norm=10.0), jnp.array([3.0, 4.0])
+    extra = {"value": w @ w, "grad": 2 * w, "value_fn": lambda w: w @ w}
+    assert jnp.linalg.norm(run(tx, w, 2 * w, 1, **extra)[0]) < 5

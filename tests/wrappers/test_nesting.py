@@ -109,3 +109,8 @@ def test_a_grouped_that_only_freezes_may_go_outside():
     assert not ot.explain(tx, PARAMS).warnings
     usual = nest(list(WRAPPERS)[:-1], ot.grouped(ot.sgd(0.01, 0.5), frozen="c"))
     chex.assert_trees_all_equal(run(tx, PARAMS, GRADS, 9)[0], run(usual, PARAMS, GRADS, 9)[0])
+
+
+def test_optaxs_accumulator_is_flagged_as_ours_is(standard_promotion):
+    tx = ot.averaged(optax.MultiSteps(ot.sgd(0.1), 2), 0.9)
+    assert "moves at every call" in ot.explain(tx, GRADS).warnings[0]
