@@ -5,6 +5,7 @@ nav:
   - index.md
   - choosing.md
   - fine-tuning.md
+  - memory.md
   - blocks.md
   - muon.md
   - precision.md

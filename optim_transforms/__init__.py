@@ -38,7 +38,7 @@ from optim_transforms._optimizers.descent import (
 )
 from optim_transforms._optimizers.large_scale import adafactor, lamb, lion, schedule_free_adamw
 from optim_transforms._optimizers.muon import adamuon, muon, normuon
-from optim_transforms._optimizers.second_order import natural_gradient, newton
+from optim_transforms._optimizers.second_order import gauss_newton, natural_gradient, newton
 from optim_transforms._optimizers.soap import soap
 from optim_transforms._routing.find import find_matrices
 from optim_transforms._tools.explain import explain
@@ -76,6 +76,7 @@ __all__ = [
     "explain",
     "find_matrices",
     "first_moment",
+    "gauss_newton",
     "grouped",
     "heavy_ball",
     "lamb",

@@ -130,6 +130,18 @@ OPTIMIZERS = {
     "newton": Row(
         ot.newton, RATE | {"damping": 0.1}, {"loss": loss, "solver": "cg"}, "global curvature"
     ),
+    "gauss_newton": Row(
+        ot.gauss_newton,
+        RATE | {"damping": 0.5},
+        {"residuals": model, "corrections": 1},
+        "global curvature rough",
+    ),
+    "natural_gradient-adaptive": Row(
+        ot.natural_gradient,
+        RATE | {"damping": 0.5},
+        {"model": model, "likelihood": "gaussian", "adaptive": True, "loss": loss},
+        "global curvature rough",
+    ),
     "pytorch.sgd": Row(
         ot.pytorch.sgd, LR | {"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.1}
     ),

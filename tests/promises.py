@@ -16,7 +16,9 @@ from tests.helpers import apply
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SIGNATURES = FIXTURES / "signatures.json"
-ROWS = OPTIMIZERS | BLOCKS | WRAPPERS
+# The contract's trees are too small to be quantized, so this row has a problem of its own.
+INT8 = OPTIMIZERS["adamw"]._replace(fixed={"mu_dtype": jnp.int8, "nu_dtype": jnp.int8})
+ROWS = OPTIMIZERS | BLOCKS | WRAPPERS | {"adamw-int8": INT8}
 
 
 def signatures():
@@ -40,7 +42,9 @@ def signatures():
 
 def problem(name):
     """Parameters and gradients that no random generator's change can alter."""
-    values = np.sin(np.arange(1, 13, dtype=np.float32) ** 2).round(2).reshape(3, 4)
+    rows, columns = (41, 100) if ROWS[name] is INT8 else (3, 4)
+    values = np.sin(np.arange(1, rows * columns + 1, dtype=np.float32) ** 2)
+    values = values.round(2).reshape(rows, columns)
     other = values.T if "matrices" in ROWS[name].traits else values[0]
     params = {"w": jnp.asarray(values), "v": jnp.asarray(other, jnp.bfloat16), "n": jnp.arange(2)}
     return params, {"w": jnp.asarray(values[::-1]), "v": params["v"], "n": None}

@@ -391,3 +391,34 @@ def int8_levels(squares):
     below_top = np.arange(255 if squares else 127)[::-1]
     octave, eighths = np.divmod(-below_top, 8)
     return np.append(0, 2.0**octave * (1 + eighths / 8))
+
+
+def levenberg_marquardt(
+    x, residuals, jacobian, curvature, rate, corrections=0, for_minibatches=False
+):
+    """Yields the parameters, with the next damping after them. `residuals` also takes the step."""
+    damping, last = 1e-3, None
+    for t in itertools.count():
+        r, j, c = residuals(x, t), jacobian(x), curvature(x, t)
+        f, g = r @ r / 2, j.T @ r
+        if for_minibatches and t:
+            damping = max(damping, 0.1 * (g @ g) * abs(f - last) / (f + last) ** 2)
+        inverse = np.linalg.inv(c + damping * np.eye(len(x)))
+        v = inverse @ g
+        first = d = -rate * v
+        tried, promise = square(residuals(x + d, t)).sum() / 2, -g @ d - d @ c @ d / 2
+        for _ in range(corrections if f - tried < 0.75 * promise else 0):
+            bent = d - inverse @ j.T @ (residuals(x + d, t) - r - j @ first)
+            if (better := square(residuals(x + bent, t)).sum() / 2) >= tried:
+                break
+            d, tried = bent, better
+        gain = np.clip((f - tried) / promise, 0, 1) if promise > 0 else 0
+        noise = 4 * np.finfo(float).eps * (f + np.abs(g * x).sum())
+        if -g @ first <= noise:
+            damping, is_taken = damping / 3, tried <= f + noise
+        elif tried < f:
+            damping, is_taken = damping * max(1 / 3, 1 - (2 * gain - 1) ** 3), True
+        else:
+            damping, is_taken = 2 * max(damping, g @ v / (v @ v)), False
+        x, last = (x + d, tried) if is_taken else (x, f)
+        yield np.append(x, damping)

@@ -17,7 +17,7 @@ class Role(enum.Enum):
     BUFFERS = "a tree like the parameters"
     BUFFER_GROUP = "a dict of such trees, by name"
     LOOSE_BUFFERS = "such a tree, whose leaves may each start afresh in mid-run"
-    CARRIED = "a scalar that goes wherever the buffers go"
+    CARRIED = "a scalar that later steps depend on, and that goes wherever any buffers go"
     DERIVED = "a value that follows from the step and the settings"
     REPORT = "a value that no later step depends on"
     TALLY = "the number of gradients that the buffers hold"

@@ -206,6 +206,16 @@ class CurvatureState(NamedTuple):
     iterations: Report
 
 
+class AdaptiveCurvatureState(NamedTuple):
+    """The next step's damping, the loss that the last one ended at, and how its solve went."""
+
+    step: Counter
+    damping: Carried
+    last_loss: Carried
+    relative_residual: Report
+    iterations: Report
+
+
 class AccumulateState(NamedTuple):
     """The real steps taken, and the count and sum of the gradients since the last one."""
 

@@ -82,7 +82,8 @@ def _carried(
     if old is None:
         return values
     # A tally without the gradients that it counts would make the next mean too small.
-    fields = old.fields(Role.REPORT, *[Role.TALLY, Role.CARRIED] * bool(sources[node]))
+    fields = old.fields(Role.REPORT, *[Role.TALLY] * bool(sources[node]))
+    fields += old.fields(Role.CARRIED) if sources[node] or not node.buffers else []
     fields += [field for field in old.fields(Role.UNKNOWN) if (old, field) in history.unknown]
     fields += old.fields(Role.COUNTER) if len(values) > 1 else []
     return values | {field: old.shared[field] for field in fields if field in node.shared}

@@ -1,23 +1,20 @@
 """Blocks that solve a system in the Fisher matrix or the Hessian."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._blocks.curvature import likelihoods, products, solvers
-from optim_transforms._blocks.curvature.subspace import Subspace
-from optim_transforms._blocks.curvature.vectors import Vector
-from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._blocks.curvature import likelihoods, products, system
+from optim_transforms._blocks.curvature.system import Method, Model, System
+from optim_transforms._core import checks, dtypes
 from optim_transforms._core.settings import Setting, Time, cast, setting
 from optim_transforms._core.states import CurvatureState
-from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import PyTree, ScalarOrSchedule, Transformation
 from optim_transforms._engine import leaves, protocol
 
-Model = Callable[[PyTree, Any], jax.Array]
+_SOLVERS = ("auto", "dense", "cg", "sample_space")
 
 
 def scale_by_inverse_fisher(
@@ -34,8 +31,8 @@ def scale_by_inverse_fisher(
     and the `iterations` of the last solve. A solve that fails outputs g, with a residual of 1.
 
     Args:
-        model: `model(params, batch)` returns logits or means. Their last axis is the event and
-            the others are examples; outputs of rank 1 are scalar events.
+        model: `model(params, batch)` returns logits or means, or a tree of them. Their last axis is
+            the event and the others are examples; outputs of rank 1 are scalar events.
         likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"` (of unit variance), or a function
             `kl(outputs_p, outputs_q)` that returns the mean KL divergence.
         damping: δ.
@@ -49,30 +46,8 @@ def scale_by_inverse_fisher(
         >>> print(tx.update(jnp.array([8.0]), tx.init(w), w, batch=x)[0])
         [2.]
     """
-    return inverse_fisher(model, likelihood, solver, max_iterations, damping)
-
-
-def inverse_fisher(
-    model: Model,
-    likelihood: likelihoods.Likelihood,
-    solver: str,
-    max_iterations: int,
-    damping: ScalarOrSchedule,
-    **more: Setting,
-) -> Transformation:
-    """`scale_by_inverse_fisher`, and optionally a `momentum`, and a `max_kl` with its `rate`."""
-    checks.function("model", model, "of (params, batch)")
-    if not callable(likelihood):
-        checks.choice("likelihood", likelihood, likelihoods.NAMES)
-    checks.choice("solver", solver, ("auto", "dense", "cg", "sample_space"))
-    damping = setting("damping", damping)
-    if solver == "sample_space" and damping.is_zero:
-        raise ValueError(
-            "solver='sample_space' divides by the damping, got damping=0. Raise it, or use "
-            "solver='dense' or 'cg'."
-        )
-    fisher = functools.partial(products.fisher, likelihood=likelihood)
-    return _inverse(model, fisher, solver, max_iterations, damping=damping, **more)
+    method = fisher_method(model, likelihood, solver, max_iterations)
+    return inverse(method, damping=setting("damping", damping))
 
 
 def scale_by_inverse_hessian(
@@ -95,23 +70,47 @@ def scale_by_inverse_hessian(
         >>> print(tx.update(jnp.array([8.0]), tx.init(w), w, batch=None)[0])
         [2.]
     """
+    return inverse(
+        hessian_method(loss, solver, max_iterations), damping=setting("damping", damping)
+    )
+
+
+def fisher_method(
+    model: Model, likelihood: likelihoods.Likelihood, solver: str, max_iterations: int
+) -> Method:
+    """The checked arguments of a method in the Fisher matrix."""
+    checks.function("model", model, "of (params, batch)")
+    if not callable(likelihood):
+        checks.choice("likelihood", likelihood, likelihoods.NAMES)
+    checks.choice("solver", solver, _SOLVERS)
+    return Method(
+        model, functools.partial(products.fisher, likelihood=likelihood), solver, max_iterations
+    )
+
+
+def gauss_newton_method(residuals: Model, solver: str, max_iterations: int) -> Method:
+    """The same for JᵀJ."""
+    checks.function("residuals", residuals, "of (params, batch)")
+    checks.choice("solver", solver, _SOLVERS)
+    return Method(residuals, products.gauss_newton, solver, max_iterations)
+
+
+def hessian_method(loss: Model, solver: str, max_iterations: int) -> Method:
+    """The same for the Hessian."""
     checks.function("loss", loss, "of (params, batch)")
-    checks.choice("solver", solver, ("auto", "dense", "cg"))
-    damping = setting("damping", damping)
-    return _inverse(loss, products.hessian, solver, max_iterations, damping=damping)
+    checks.choice("solver", solver, _SOLVERS[:-1])
+    return Method(loss, products.hessian, solver, max_iterations)
 
 
-def _inverse(
-    function: Model,
-    curvature_of: Callable[..., products.Curvature],
-    solver: str,
-    max_iterations: int,
-    **settings: Setting,
-) -> Transformation:
-    checks.integer("max_iterations", max_iterations, least=1, traceable=True)
+def inverse(method: Method, **settings: Setting) -> Transformation:
+    """Solves with a fixed `damping`. It may have a `momentum`, and a `max_kl` with its `rate`."""
+    if method.solver == "sample_space" and settings["damping"].is_zero:
+        raise ValueError(
+            "solver='sample_space' divides by the damping, got damping=0. Raise it, or use "
+            "solver='dense' or 'cg'."
+        )
 
     def init(params: PyTree) -> CurvatureState:
-        _refuse_masked(params)
         return CurvatureState(
             step=protocol.new_counter(),
             direction=leaves.zero_buffers(params) if "momentum" in settings else None,
@@ -119,67 +118,35 @@ def _inverse(
             iterations=jnp.zeros((), jnp.int32),
         )
 
-    def solve(
-        matrix: products.Curvature, g: Vector, previous: Vector, values: dict[str, Scalar]
-    ) -> tuple[Vector, solvers.Solution]:
-        damping = values["damping"]
-        if "momentum" in values:
-            g = optax.tree.add_scale(g, damping * values["momentum"], previous)
-        method = products.pick_solver(solver, matrix, g, damping, max_iterations)
-        solution = solvers.solve(method, matrix.times, damping, g)
-        v = solution.direction
-        if "max_kl" in values:
-            v = products.within_trust_region(matrix, v, values["rate"], values["max_kl"])
-        return v, solution
-
     def update(
         updates: PyTree, state: CurvatureState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, CurvatureState]:
         checks.state(state, CurvatureState)
-        leaves.require_params(params, "A curvature method")
-        _refuse_masked(params)
-        if "batch" not in extra:
-            raise ValueError(
-                "A curvature method needs its data: call update(grads, state, params, batch=x)."
-            )
         saved = {} if state.direction is None else {"direction": state.direction}
-        aligned = leaves.align(updates, params, saved)
-        for leaf in aligned.leaves if saved else ():
-            if leaf.update is not None:
-                leaves.check_buffer(leaf, "direction", leaf.update.shape)
-        working = aligned.tree(leaf.update for leaf in aligned.leaves)
-        space, next_step = Subspace(working), optax.safe_increment(state.step)
-        if not space.size:
-            return working, state._replace(step=next_step)
+        here, next_step = (
+            System(method, updates, params, extra, saved),
+            optax.safe_increment(state.step),
+        )
+        if not (space := here.space).size:
+            return here.updates, state._replace(step=next_step)
 
-        # Curvature computed in half precision would be mostly rounding.
-        whole, batch = dtypes.widen_half((params, extra["batch"]))
-        matrix = curvature_of(lambda v: function(space.put(v, whole), batch), space.take(whole))
-        time = Time.of(state.step, extra)
+        time, g = Time.of(state.step, extra), here.gradient
         values = {name: cast(value(time), space.dtype) for name, value in settings.items()}
-        previous = [] if state.direction is None else space.take(state.direction)
-        v, solution = solve(matrix, space.take(working), previous, values)
-        return space.put(v, working), CurvatureState(
+        if "momentum" in values:
+            g = optax.tree.add_scale(
+                g, values["damping"] * values["momentum"], space.take(state.direction)
+            )
+        solution = here.inverse(values["damping"])(g)
+        v = solution.direction
+        if "max_kl" in values:
+            v = products.within_trust_region(here.matrix, v, values["rate"], values["max_kl"])
+        return space.put(v, here.updates), CurvatureState(
             step=next_step,
-            direction=space.put(solution.direction, state.direction) if previous else None,
+            direction=space.put(solution.direction, state.direction) if saved else None,
             relative_residual=protocol.typed_like(
                 solution.relative_residual, state.relative_residual
             ),
             iterations=solution.iterations,
         )
 
-    return protocol.transformation(init, update, settings.values())
-
-
-def _refuse_masked(params: PyTree) -> None:
-    if absent := paths.absent_leaves(params):
-        raise ValueError(
-            f"A curvature method calls the whole model, but grouped's frozen= or starts= hides "
-            f"{paths.label(min(absent))} from it. To freeze a leaf, give it a None gradient."
-        )
-    if hidden := set(paths.every_name(params)) - set(paths.flatten_with_names(params)[0]):
-        raise ValueError(
-            f"A curvature method calls the model, but optax.masked or optax.partition hides "
-            f"{paths.label(min(hidden))} from it. To freeze a leaf, give it a None gradient, or "
-            "close over it in the model and leave it out of params."
-        )
+    return system.transformation(method, init, update, settings.values())

@@ -1,19 +1,21 @@
 """The curvature of a likelihood in the model's outputs.
 
 The last axis of the outputs is the event and the others are examples. Outputs of rank 1 are scalar
-events.
+events. In a tree of outputs, a named likelihood holds for each leaf, and their losses add up.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from optim_transforms._blocks.curvature import solvers, vectors
+from optim_transforms._blocks.curvature.vectors import Vector
 from optim_transforms._engine import sharding
 
-Likelihood: TypeAlias = str | Callable[[jax.Array, jax.Array], jax.Array]
+Likelihood: TypeAlias = str | Callable[[Any, Any], jax.Array]
 
 NAMES = ("categorical", "bernoulli", "gaussian")
 
@@ -21,12 +23,27 @@ NAMES = ("categorical", "bernoulli", "gaussian")
 class Metric(NamedTuple):
     """Products with M, the Hessian of the mean KL divergence, and with an L where LLᵀ = M."""
 
-    times: Callable[[jax.Array], jax.Array]
-    factor_times: Callable[[jax.Array], jax.Array]
+    times: Callable[[Any], Any]
+    factor_times: Callable[[Any], Any]
 
 
-def metric(likelihood: Likelihood, outputs: jax.Array) -> Metric:
-    """The metric at `outputs`."""
+def metric(likelihood: Likelihood, outputs: Vector, structure: Any) -> Metric:
+    """The metric at `outputs`, which are the leaves of a tree with that `structure`."""
+    if callable(likelihood) and len(outputs) > 1:
+        return _from_joint_kl(lambda *sides: likelihood(*map(structure.unflatten, sides)), outputs)
+
+    def on_one_leaf(p: jax.Array, q: jax.Array) -> jax.Array:
+        assert callable(likelihood)
+        return likelihood(structure.unflatten([p]), structure.unflatten([q]))
+
+    each = [_of_array(on_one_leaf if callable(likelihood) else likelihood, x) for x in outputs]
+    return Metric(
+        lambda z: [own.times(x) for own, x in zip(each, z, strict=True)],
+        lambda z: [own.factor_times(x) for own, x in zip(each, z, strict=True)],
+    )
+
+
+def _of_array(likelihood: Likelihood, outputs: jax.Array) -> Metric:
     if callable(likelihood):
         return _from_kl(likelihood, outputs)
     examples = max(outputs.size // _event_size(outputs), 1)
@@ -61,8 +78,8 @@ def _categorical(logits: jax.Array, examples: int) -> Metric:
     return Metric(times, factor_times)
 
 
-def _from_kl(kl: Callable[[jax.Array, jax.Array], jax.Array], outputs: jax.Array) -> Metric:
-    def divergence(other: jax.Array) -> jax.Array:
+def _hessian_of(kl: Callable[[Any, Any], jax.Array], outputs: Any) -> Callable[[Any], Any]:
+    def divergence(other: Any) -> jax.Array:
         value = kl(outputs, other)
         if jnp.ndim(value):
             raise ValueError(
@@ -70,7 +87,25 @@ def _from_kl(kl: Callable[[jax.Array, jax.Array], jax.Array], outputs: jax.Array
             )
         return value
 
-    _, times = jax.linearize(jax.grad(divergence), outputs)
+    return jax.linearize(jax.grad(divergence), outputs)[1]
+
+
+def _from_joint_kl(kl: Callable[[Vector, Vector], jax.Array], outputs: Vector) -> Metric:
+    """Nothing tells which entries of several arrays belong to one example, so M is taken whole."""
+    times = _hessian_of(kl, outputs)
+
+    def factor_times(z: Vector) -> Vector:
+        whole = solvers.rows(
+            lambda unit: vectors.ravel(times(vectors.unravel(unit, z))), vectors.ravel(outputs)
+        )
+        values, basis = jnp.linalg.eigh(whole)
+        return vectors.unravel(basis @ (jnp.sqrt(jnp.maximum(values, 0)) * vectors.ravel(z)), z)
+
+    return Metric(times, factor_times)
+
+
+def _from_kl(kl: Callable[[jax.Array, jax.Array], jax.Array], outputs: jax.Array) -> Metric:
+    times = _hessian_of(kl, outputs)
     size = _event_size(outputs)
 
     def by_example(z: jax.Array) -> jax.Array:
@@ -83,8 +118,8 @@ def _from_kl(kl: Callable[[jax.Array, jax.Array], jax.Array], outputs: jax.Array
 
     def factor_times(z: jax.Array) -> jax.Array:
         blocks = jax.vmap(column, out_axes=-1)(jnp.eye(size, dtype=outputs.dtype))
-        values, vectors = jnp.linalg.eigh(blocks)
+        values, basis = jnp.linalg.eigh(blocks)
         weighted = jnp.sqrt(jnp.maximum(values, 0)) * by_example(z)
-        return sharding.like(jnp.sum(vectors * weighted[:, None, :], -1).reshape(z.shape), z)
+        return sharding.like(jnp.sum(basis * weighted[:, None, :], -1).reshape(z.shape), z)
 
     return Metric(times, factor_times)

@@ -11,11 +11,12 @@ import optax
 from optim_transforms._blocks.curvature import vectors
 from optim_transforms._blocks.curvature.vectors import Vector
 from optim_transforms._core.types import Scalar
-from optim_transforms._numerics import elementwise
+from optim_transforms._numerics import elementwise, indefinite
+from optim_transforms._numerics.eigenbasis import product as matmul
 
 Product: TypeAlias = Callable[[Vector], Vector]
-# Takes the product with the damped matrix and g. Returns v and the number of iterations.
-Solver: TypeAlias = Callable[[Product, Vector], tuple[Vector, jax.Array]]
+# Takes g. Returns v and the number of iterations.
+Solver: TypeAlias = Callable[[Vector], tuple[Vector, jax.Array]]
 
 # Each product holds a copy of the model's activations, so a matrix is formed in bands of rows.
 _ROWS_AT_ONCE = 64
@@ -29,52 +30,59 @@ class Solution(NamedTuple):
     iterations: jax.Array
 
 
-def solve(solver: Solver, curvature: Product, damping: Scalar, target: Vector) -> Solution:
+def damped(curvature: Product, damping: Scalar) -> Product:
+    """The product with C + δI."""
+    return lambda v: optax.tree.add_scale(curvature(v), damping, v)
+
+
+def solve(solver: Solver, product: Product, target: Vector) -> Solution:
     """Runs `solver`. If that gives no finite direction of descent, the direction is `target`.
 
-    Derivatives are those of the exact solution, so they do not go through the solver.
+    Derivatives are those of the exact solution for `product`, so they do not go through the solver.
     """
 
-    def damped(v: Vector) -> Vector:
-        return optax.tree.add_scale(curvature(v), damping, v)
-
-    def on_unit_scale(product: Product, g: Vector) -> tuple[Vector, jax.Array]:
+    def on_unit_scale(_: Product, g: Vector) -> tuple[Vector, jax.Array]:
         unit, peak = vectors.unit_peak(g)
-        v, iterations = solver(product, unit)
+        v, iterations = solver(unit)
         return optax.tree.scale(peak, v), iterations
 
     v, iterations = jax.lax.custom_linear_solve(
-        damped, target, on_unit_scale, symmetric=True, has_aux=True
+        product, target, on_unit_scale, symmetric=True, has_aux=True
     )
     unit, peak = vectors.unit_peak(target)
     unit_v, length = [a / peak for a in v], vectors.dot(unit, unit)
-    error = optax.tree.add_scale(damped(unit_v), -1, unit)
+    error = optax.tree.add_scale(product(unit_v), -1, unit)
     residual = elementwise.root(elementwise.divide(vectors.dot(error, error), length))
     descends = (vectors.dot(unit, unit_v) > 0) | (length == 0)
     usable = vectors.is_finite(v) & jnp.isfinite(residual) & descends
     return Solution(optax.tree.where(usable, v, target), jnp.where(usable, residual, 1), iterations)
 
 
-def dense(product: Product, g: Vector) -> tuple[Vector, jax.Array]:
+def dense(product: Product, like: Vector) -> Solver:
     """Forms the matrix. Cholesky solves it, or else its eigenvalues, by their absolute values."""
-    flat = vectors.ravel(g)
-    matrix = _rows(lambda unit: vectors.ravel(product(vectors.unravel(unit, g))), flat)
-    noise = 4 * len(flat) ** 0.5 * float(jnp.finfo(flat.dtype).eps)
+    matrix = rows(
+        lambda unit: vectors.ravel(product(vectors.unravel(unit, like))), vectors.ravel(like)
+    )
+    noise = 4 * len(matrix) ** 0.5 * float(jnp.finfo(matrix.dtype).eps)
     factor = jnp.linalg.cholesky(matrix)
-
-    def by_eigenvalues() -> jax.Array:
-        values, basis = jnp.linalg.eigh(matrix)
-        sizes = jnp.abs(values)
-        # Directions with no curvature above rounding are left out: the solution of least norm.
-        sizes = jnp.where(sizes > noise * jnp.max(sizes, initial=0), sizes, 0)
-        return _matmul(basis, elementwise.divide(_matmul(flat, basis), sizes))
-
     # Each pivot is compared with its own diagonal entry, so badly scaled parameters still pass.
     is_definite = jnp.all(jnp.diag(factor) ** 2 > noise * jnp.diag(matrix))
-    v = jax.lax.cond(
-        is_definite, lambda: jax.scipy.linalg.cho_solve((factor, True), flat), by_eigenvalues
-    )
-    return vectors.unravel(v, g), jnp.ones((), jnp.int32)
+
+    def solver(g: Vector) -> tuple[Vector, jax.Array]:
+        flat = vectors.ravel(g)
+
+        def by_sizes(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            # Reading the flag keeps XLA from lifting the work out of the loop.
+            return jnp.ones_like(carry[0]), indefinite.solve(
+                jnp.where(carry[0], 0, matrix), flat, noise
+            )
+
+        # A loop that runs at most once. Under `vmap`, a `cond` would always run both branches.
+        first = is_definite, jax.scipy.linalg.cho_solve((factor, True), flat)
+        _, v = jax.lax.while_loop(lambda carry: ~carry[0], by_sizes, first)
+        return vectors.unravel(v, g), jnp.ones((), jnp.int32)
+
+    return solver
 
 
 class _Iterate(NamedTuple):
@@ -125,41 +133,38 @@ def conjugate_gradient(
 
 def sample_space(
     product: Product,
-    g: Vector,
+    like: Vector,
     max_iterations: Any,
     combine_rows: Callable[[jax.Array], Vector],
-    rows: int,
+    count: int,
     damping: Scalar,
-) -> tuple[Vector, jax.Array]:
+) -> Solver:
     """For C = XᵀX, with `combine_rows(z)` = Xᵀz: v = (g - Xᵀ(XXᵀ + δI)⁻¹Xg)/δ.
 
     That formula loses digits when δ is small. As the preconditioner of conjugate gradients it
     gets them back, usually in two or three iterations.
     """
-    dtype = g[0].dtype
-    x = _rows(lambda unit: vectors.ravel(combine_rows(unit)), jnp.zeros(rows, dtype))
-    gram = _matmul(x, x.T)
+    dtype, damping = like[0].dtype, jax.lax.stop_gradient(damping)
+    x = rows(lambda unit: vectors.ravel(combine_rows(unit)), jnp.zeros(count, dtype))
+    gram = matmul(x, x.T)
     # Below this floor the formula would not even be positive definite.
     shift = jnp.maximum(damping, 64 * float(jnp.finfo(dtype).eps) * jnp.linalg.norm(gram))
-    factor = jax.scipy.linalg.cho_factor(gram + shift * jnp.eye(rows, dtype=dtype))
+    factor = jax.scipy.linalg.cho_factor(gram + shift * jnp.eye(count, dtype=dtype))
 
     def formula(residual: Vector) -> Vector:
         flat = vectors.ravel(residual)
-        weights = jax.scipy.linalg.cho_solve(factor, _matmul(x, flat))
-        return vectors.unravel((flat - _matmul(weights, x)) / shift, residual)
+        weights = jax.scipy.linalg.cho_solve(factor, matmul(x, flat))
+        return vectors.unravel((flat - matmul(weights, x)) / shift, residual)
 
-    return conjugate_gradient(product, g, max_iterations, formula)
+    return lambda g: conjugate_gradient(product, g, max_iterations, formula)
 
 
-def _rows(row_for: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
-    """The matrix of `row_for` each unit vector shaped `like`."""
+def rows(row_for: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
+    """The matrix of `row_for` each unit vector shaped `like`. It carries no derivative."""
     positions = jnp.arange(len(like))
-    return jax.lax.map(
+    matrix = jax.lax.map(
         lambda index: row_for(jnp.where(positions == index, 1, jnp.zeros_like(like))),
         positions,
         batch_size=min(_ROWS_AT_ONCE, len(like)),
     )
-
-
-def _matmul(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
+    return jax.lax.stop_gradient(matrix)
