@@ -2,6 +2,7 @@
 
 Every solver runs at its defaults, in float64, until its error is under the problem's target or it
 has taken its most steps. That many steps are then timed, without the checks and without compiling.
+Fits under `vmap` step together until 99% are solved, and each is charged its share of the time.
 SciPy has exact Jacobians from JAX, and its steps are calls of the residuals.
 """
 
@@ -119,7 +120,9 @@ def with_jax(solver: Solver, problem: Problem) -> list[tuple[float, float, float
     def run(params: Any, batch: Any, index: Any, steps: Any, checks: Any) -> Any:
         def goes_on(carry: Any) -> Any:
             is_done = jax.lax.cond(
-                checks, lambda: jnp.all(error(carry[1], index) <= problem.target), lambda: False
+                checks,
+                lambda: jnp.mean(error(carry[1], index) <= problem.target) >= 0.99,
+                lambda: False,
             )
             return (carry[0] < steps) & ~is_done
 
@@ -155,9 +158,12 @@ def scipy_fitter(residuals: Any, like: Any, most_steps: int) -> Callable[..., An
 
         first = np.concatenate([np.ravel(x) for x in jax.tree.leaves(start)])
         tight = dict.fromkeys(("ftol", "xtol", "gtol"), 1e-15)
-        found = scipy.optimize.least_squares(
-            values, first, jacobian, args=(batch,), max_nfev=steps, callback=stop, **tight
-        )
+        try:
+            found = scipy.optimize.least_squares(
+                values, first, jacobian, args=(batch,), max_nfev=steps, callback=stop, **tight
+            )
+        except ValueError:  # it has stepped to where the Jacobian overflows
+            return first, steps
         return found.x, found.nfev
 
     return fit
@@ -191,15 +197,15 @@ def curve_fits(fit: fits.Fit, starts: Any, seeds: Any, **options: Any) -> Proble
 
 
 def problems() -> dict[str, Callable[[], list[Problem]]]:
-    logistic, points = fits.FITS["logistic"], jnp.linspace(-1, 1, 66)[1:-1]
-    near = np.array(logistic.truth) * 2 ** np.random.default_rng(0).uniform(-1, 1, (1000, 3))
+    rational, points = fits.FITS["rational"], jnp.linspace(-1, 1, 66)[1:-1]
+    near = np.array(rational.truth) * 2 ** np.random.default_rng(0).uniform(-1, 1, (1000, 4))
     networks = [fits.network(jax.random.key(seed), 1, 32, 1) for seed in range(3)]
     return {
         "fits": lambda: [
             curve_fits(fit, fit.starts(), [0] * len(fit.starts()), most_steps=1000)
             for fit in fits.FITS.values()
         ],
-        "vmap": lambda: [curve_fits(logistic, near, range(1000), most_steps=200, together=True)],
+        "vmap": lambda: [curve_fits(rational, near, range(1000), most_steps=200, together=True)],
         "poisson": lambda: [
             Problem(
                 fits.poisson_residuals,

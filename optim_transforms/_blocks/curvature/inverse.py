@@ -92,7 +92,9 @@ def gauss_newton_method(residuals: Model, solver: str, max_iterations: int) -> M
     """The same for JᵀJ."""
     checks.function("residuals", residuals, "of (params, batch)")
     checks.choice("solver", solver, _SOLVERS)
-    return Method(residuals, products.gauss_newton, solver, max_iterations)
+    return Method(
+        residuals, functools.partial(products.gauss_newton, solver=solver), solver, max_iterations
+    )
 
 
 def hessian_method(loss: Model, solver: str, max_iterations: int) -> Method:

@@ -95,10 +95,7 @@ def _from_joint_kl(kl: Callable[[Vector, Vector], jax.Array], outputs: Vector) -
     times = _hessian_of(kl, outputs)
 
     def factor_times(z: Vector) -> Vector:
-        whole = solvers.rows(
-            lambda unit: vectors.ravel(times(vectors.unravel(unit, z))), vectors.ravel(outputs)
-        )
-        values, basis = jnp.linalg.eigh(whole)
+        values, basis = jnp.linalg.eigh(solvers.formed(times, outputs))
         return vectors.unravel(basis @ (jnp.sqrt(jnp.maximum(values, 0)) * vectors.ravel(z)), z)
 
     return Metric(times, factor_times)

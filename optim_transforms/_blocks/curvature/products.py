@@ -39,6 +39,7 @@ class Curvature(NamedTuple):
         rows: The number of rows of X.
         has_cheap_rows: Whether `"auto"` may form X.
         linear: The function of which it is JᵀJ.
+        whole: The matrix itself, where there is a cheaper way to it than by its products.
         rescale: Brings the user's gradient to the scale of the matrix, where that is known.
     """
 
@@ -47,6 +48,7 @@ class Curvature(NamedTuple):
     rows: int = 0
     has_cheap_rows: bool = True
     linear: Linear | None = None
+    whole: jax.Array | None = None
     rescale: solvers.Product = lambda g: g
 
 
@@ -71,9 +73,14 @@ def fisher(
     return _gram(linear, metric)._replace(has_cheap_rows=is_cheap)
 
 
-def gauss_newton(residuals: Callable[[Vector], Any], point: Vector) -> Curvature:
+def gauss_newton(residuals: Callable[[Vector], Any], point: Vector, solver: str) -> Curvature:
     """JᵀJ, with the residuals linearized once."""
     linear, _ = _linearize(lambda point: as_residuals(residuals(point), point[0].dtype), point)
+    size, rows, whole = optax.tree.size(point), optax.tree.size(linear.outputs), None
+    is_dense = solver == "dense" or (solver == "auto" and size <= _AUTO_SIDE)
+    if is_dense and size <= _LARGEST_SIDE and 0 < rows * size <= _AUTO_ENTRIES:
+        # With J at hand, no later product runs the model again.
+        linear, whole = _with_jacobian(linear, point)
 
     def rescale(g: Vector) -> Vector:
         """Jᵀr in place of any multiple of it, such as the gradient of the mean."""
@@ -85,7 +92,7 @@ def gauss_newton(residuals: Callable[[Vector], Any], point: Vector) -> Curvature
         return optax.tree.where(is_multiple, own, g)
 
     identity = likelihoods.Metric(lambda z: z, lambda z: z)
-    return _gram(linear, identity)._replace(linear=linear, rescale=rescale)
+    return _gram(linear, identity)._replace(linear=linear, whole=whole, rescale=rescale)
 
 
 def as_residuals(values: PyTree, dtype: DType) -> Vector:
@@ -131,6 +138,19 @@ def _linearize(function: Callable[[Vector], PyTree], point: Vector) -> tuple[Lin
     return Linear(outputs, push, lambda z: pull(z)[0]), structure
 
 
+def _with_jacobian(linear: Linear, point: Vector) -> tuple[Linear, jax.Array]:
+    """`linear` by products with the matrix J, and JᵀJ."""
+    columns = solvers.formed(linear.push, point)
+
+    def push(v: Vector) -> Vector:
+        return vectors.unravel(vectors.ravel(v) @ columns, linear.outputs)
+
+    def pull(z: Vector) -> Vector:
+        return vectors.unravel(columns @ vectors.ravel(z), point)
+
+    return Linear(linear.outputs, push, pull), columns @ columns.T
+
+
 def _gram(linear: Linear, metric: likelihoods.Metric) -> Curvature:
     outputs, push, pull = linear
     return Curvature(
@@ -160,7 +180,11 @@ def pick_solver(
                 f"solver='dense' takes at most {_LARGEST_SIDE} parameters, got {size}. Use "
                 "solver='cg'."
             )
-        return solvers.dense(product, point)
+        if curvature.whole is None:
+            return solvers.dense(solvers.formed(product, point))
+        return solvers.dense(
+            curvature.whole + damping * jnp.eye(len(curvature.whole), dtype=point[0].dtype)
+        )
     if name == "cg" or combine_rows is None:
         return functools.partial(solvers.conjugate_gradient, product, max_iterations=max_iterations)
     if rows > _LARGEST_SIDE or rows * size > _MOST_ENTRIES:

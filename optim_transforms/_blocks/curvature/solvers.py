@@ -1,5 +1,6 @@
 """Solvers for (C + δI) v = g, where the curvature C is symmetric and known by its products."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -58,11 +59,16 @@ def solve(solver: Solver, product: Product, target: Vector) -> Solution:
     return Solution(optax.tree.where(usable, v, target), jnp.where(usable, residual, 1), iterations)
 
 
-def dense(product: Product, like: Vector) -> Solver:
-    """Forms the matrix. Cholesky solves it, or else its eigenvalues, by their absolute values."""
-    matrix = rows(
+def formed(product: Product, like: Vector) -> jax.Array:
+    """The matrix whose rows are the products with the unit vectors."""
+    return rows(
         lambda unit: vectors.ravel(product(vectors.unravel(unit, like))), vectors.ravel(like)
     )
+
+
+def dense(matrix: jax.Array) -> Solver:
+    """Cholesky solves it, or else its eigenvalues, by their absolute values."""
+    matrix = jax.lax.stop_gradient(matrix)
     noise = 4 * len(matrix) ** 0.5 * float(jnp.finfo(matrix.dtype).eps)
     factor = jnp.linalg.cholesky(matrix)
     # Each pivot is compared with its own diagonal entry, so badly scaled parameters still pass.
@@ -146,6 +152,7 @@ def sample_space(
     """
     dtype, damping = like[0].dtype, jax.lax.stop_gradient(damping)
     x = rows(lambda unit: vectors.ravel(combine_rows(unit)), jnp.zeros(count, dtype))
+    x = jax.lax.stop_gradient(x)
     gram = matmul(x, x.T)
     # Below this floor the formula would not even be positive definite.
     shift = jnp.maximum(damping, 64 * float(jnp.finfo(dtype).eps) * jnp.linalg.norm(gram))
@@ -160,11 +167,13 @@ def sample_space(
 
 
 def rows(row_for: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
-    """The matrix of `row_for` each unit vector shaped `like`. It carries no derivative."""
+    """The matrix of `row_for` each unit vector shaped `like`."""
     positions = jnp.arange(len(like))
-    matrix = jax.lax.map(
-        lambda index: row_for(jnp.where(positions == index, 1, jnp.zeros_like(like))),
-        positions,
-        batch_size=min(_ROWS_AT_ONCE, len(like)),
-    )
-    return jax.lax.stop_gradient(matrix)
+    # Equal bands, so that there is no shorter last one to compile as well.
+    bands = math.ceil(len(like) / _ROWS_AT_ONCE)
+    band = math.ceil(len(like) / bands)
+
+    def one(index: jax.Array) -> jax.Array:
+        return row_for(jnp.where(positions == index, 1, jnp.zeros_like(like)))
+
+    return jax.lax.map(one, jnp.arange(bands * band), batch_size=band)[: len(like)]
