@@ -120,7 +120,6 @@ def adafactor(
     """
     checks.flags(multiply_by_parameter_scale=multiply_by_parameter_scale, factored=factored)
     checks.integer("min_dim_size_to_factor", min_dim_size_to_factor, least=0)
-    dtype = checks.buffer_dtype("dtype_momentum", dtype_momentum)
     blocks = [
         scale_by_factored_rms(
             max(min_dim_size_to_factor, 1) if factored else math.inf,
@@ -135,11 +134,10 @@ def adafactor(
         ]
     if multiply_by_parameter_scale:
         blocks += [leaf_scaling.scale_by_param_rms()]
-    then = (
-        []
-        if momentum is None
-        else [first_moment(setting("momentum", momentum, DECAY), dtype=dtype)]
-    )
+    then = []
+    if momentum is not None:
+        dtype = checks.buffer_dtype("dtype_momentum", dtype_momentum)
+        then += [first_moment(setting("momentum", momentum, DECAY), dtype=dtype)]
     decay = setting("weight_decay_rate", 0.0 if weight_decay_rate is None else weight_decay_rate)
     then += [decoupled_weight_decay(decay, weight_decay_mask)]
     return make_optimizer(1.0 if learning_rate is None else learning_rate, *blocks, then=then)
@@ -172,7 +170,7 @@ def schedule_free_adamw(
         weight_decay: λ.
         weight_lr_power: A step's weight in x is the largest rate so far, to this power.
         state_dtype: The dtype of the buffer `gap`, which is z - x. bfloat16 and int8 are rounded
-            stochastically.
+            stochastically. The gap hardly decays, so int8's errors build up in it: prefer bfloat16.
         mask: As for `add_decayed_weights`.
 
     Examples:

@@ -18,7 +18,7 @@ def gauss_newton(
     adaptive: bool = True,
     solver: str = "auto",
     max_iterations: int = 50,
-    corrections: int = 0,
+    corrections: int | None = None,
 ) -> Transformation:
     """Levenberg and Marquardt's least squares: θ ← θ - η (JᵀJ + δI)⁻¹g, with δ tuning itself.
 
@@ -52,11 +52,12 @@ def gauss_newton(
     rate, damping = setting("learning_rate", learning_rate), setting("damping", damping)
     method = inverse.gauss_newton_method(residuals, solver, max_iterations)
     checks.flags(adaptive=adaptive)
-    checks.integer("corrections", corrections, least=0)
+    rounds = 0 if corrections is None else corrections
+    checks.integer("corrections", rounds, least=0)
     if adaptive:
         loss = products.half_squares(residuals)
         return optimizer_with_rate_inside(
-            rate, tried_step(method, loss, rate, damping, corrections=corrections)
+            rate, tried_step(method, loss, rate, damping, corrections=rounds)
         )
     if corrections:
         raise ValueError(f"corrections={corrections} needs the trial step of adaptive=True.")

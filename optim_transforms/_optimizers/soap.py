@@ -60,7 +60,7 @@ def soap(
         (setting("b1", b1, DECAY), setting("b2", b2, DECAY)),
         add_decayed_weights(weight_decay),
     )
-    checks.integer("every", every, least=1)
+    checks.integer("every", every, least=1, traceable=True)
     checks.integer("max_side", max_side, least=0)
     if fallback is None:
         fallback = optax.chain(scale_by_adam(*decays, eps), scale_by_rate(rate))

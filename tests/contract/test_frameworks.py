@@ -221,3 +221,19 @@ def test_loaders_tell_a_momentum_from_one_with_the_rate_inside(pair, order, tmp_
         checkpointer.wait_until_finished()
         with pytest.raises(ValueError, match="rate_inside"):
             checkpointer.restore(tmp_path / "state", target)
+
+
+@pytest.mark.parametrize(
+    ("function", "static"),
+    [
+        (ot.lion, {}),
+        (ot.schedule_free_adamw, {}),
+        (ot.adafactor, {"min_dim_size_to_factor": 2}),
+        (ot.soap, {"max_side": 0}),
+        (ot.gauss_newton, {"residuals": lambda params, _: params}),
+    ],
+)
+def test_only_what_fixes_the_structure_must_be_static_to_be_injected(function, static):
+    params, inject = {"w": normal(0, 3, 4)}, optax.inject_hyperparams(function, tuple(static))
+    injected, plain = (constant(f(0.1, **static), params, params, 3)[0] for f in (inject, function))
+    chex.assert_trees_all_close(injected, plain, atol=1e-4)
