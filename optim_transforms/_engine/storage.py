@@ -94,8 +94,9 @@ def drop_boxes(block: Declaration, name: str, buffers: PyTree, params: PyTree) -
         if not paths.is_box(param):
             return buffer
         ((_, content),), box = paths.children(buffer)
-        fits = shape_of(content) == jnp.shape(paths.unboxed(param))
-        if not fits or (declared.shape is not None and block.routing is not None):
+        is_array = isinstance(content, Quantized) or dtypes.is_floating(content)
+        fits = is_array and shape_of(content) == jnp.shape(paths.unboxed(param))
+        if declared.shape is not None and not (fits and block.routing is None):
             return content
         if isinstance(content, Quantized):
             return content._replace(codes=box.unflatten([content.codes]))

@@ -34,7 +34,7 @@ def refusal(arguments, capsys):
         (["--text", "missing"], "cannot read missing"),
         (["--text", "."], "cannot read ."),
         (["--text", "short"], "too short: 5 bytes"),
-        (["--optimizers", "adamw", "lion"], "unknown optimizer 'lion'. Choose from sgd"),
+        (["--optimizers", "adamw", "tiger"], "unknown optimizer 'tiger'. Choose from sgd"),
         (["--steps", "0"], "--steps must be at least 1"),
         (["--steps", "many"], "invalid int"),
         (["--seed", "-1"], "--seed must be at least 0"),

@@ -224,3 +224,15 @@ def test_a_state_of_other_shapes_is_refused():
     cut = state.trace["w"]._replace(scales=jnp.zeros((32, 3)))
     with pytest.raises(ValueError, match=r"scales of shape \(32, 3\)"):
         tx.update(W, state._replace(trace=state.trace | {"w": cut}), W)
+
+
+@pytest.mark.parametrize(
+    "tx", [ot.muon(0.1, mu_dtype=INT8), ot.soap(0.1, every=2)], ids=["muon", "soap"]
+)
+def test_routed_buffers_under_nnx(standard_promotion, tx):
+    model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+    optimizer, start = nnx.Optimizer(model, tx, wrt=nnx.Param), np.array(model.kernel[...])
+    step = nnx.jit(lambda m, o: o.update(m, nnx.state(m)))
+    for _ in range(2):
+        step(model, optimizer)
+    assert np.vdot(model.kernel[...] - start, start) < 0

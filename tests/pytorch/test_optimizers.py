@@ -78,7 +78,8 @@ def test_same_arguments_order_and_defaults(name):
         return [(p.name, p.kind, p.default) for p in parameters if p.name not in without]
 
     switches = {"params", "foreach", "fused", "capturable", "differentiable"}
-    assert described(getattr(ot.pytorch, name), {"matrices"}) == described(CLASSES[name], switches)
+    ours = described(getattr(ot.pytorch, name), {"matrices", "layout", *switches})
+    assert ours == described(CLASSES[name], switches)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
