@@ -35,7 +35,7 @@ CONTENDERS = {
     "lamb": Contender("LAMB", partial(ot.lamb, b2=0.95, weight_decay=0.1), 0.016),
     "adafactor": Contender("Adafactor", partial(ot.adafactor, min_dim_size_to_factor=32), 0.064),
     "schedule_free": Contender(
-        "Schedule-free AdamW",
+        "Schedule-free",
         partial(ot.schedule_free_adamw, b2=0.95, weight_decay=0.1),
         0.008,
         True,

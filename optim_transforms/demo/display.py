@@ -22,7 +22,7 @@ class Result(NamedTuple):
 def follow(title: str, reports: Iterable[Report], steps: int) -> list[Report]:
     """Collects `reports` behind a progress bar."""
     curve = []
-    with tqdm(total=steps, desc=f"{title:<12}", unit="step") as bar:
+    with tqdm(total=steps, desc=f"{title:<15}", unit="step") as bar:
         for report in reports:
             curve.append(report)
             bar.set_postfix_str(f"validation loss {report.validation_loss:.3f}", refresh=False)
@@ -32,10 +32,10 @@ def follow(title: str, reports: Iterable[Report], steps: int) -> list[Report]:
 
 def table(results: list[Result]) -> str:
     """A line for each run."""
-    lines = [f"{'optimizer':<14}{'rate':>8}{'validation loss':>18}{'time a step':>14}{'state':>11}"]
+    lines = [f"{'optimizer':<16}{'rate':>8}{'validation loss':>18}{'time a step':>14}{'state':>11}"]
     for title, rate, state_bytes, (*_, last) in results:
         lines.append(
-            f"{title:<14}{rate:>8g}{last.validation_loss:>18.3f}"
+            f"{title:<16}{rate:>8g}{last.validation_loss:>18.3f}"
             f"{1e3 * last.seconds / last.step:>11.1f} ms{state_bytes / 1e6:>8.2f} MB"
         )
     return "\n".join(lines)
