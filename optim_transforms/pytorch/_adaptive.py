@@ -44,6 +44,18 @@ def adagrad(
 ) -> Transformation:
     """`torch.optim.Adagrad`. Step t has the rate lr / (1 + (t-1) lr_decay).
 
+    Args:
+        lr: The learning rate.
+        lr_decay: How fast the rate falls.
+        weight_decay: λ. Each step adds λθ to the gradient.
+        initial_accumulator_value: The first value of the sum of squares.
+        eps: Added to the root of that sum.
+        maximize: Ascend in place of descending.
+        foreach: Ignored. It picks an implementation in PyTorch.
+        fused: Ignored.
+        capturable: Ignored.
+        differentiable: Ignored. Every step here is differentiable.
+
     Examples:
         >>> tx = ot.pytorch.adagrad(0.5)
         >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
@@ -82,6 +94,21 @@ def rmsprop(
 
     Where rounding makes PyTorch's centered variance negative, and its step NaN, this takes 0.
 
+    Args:
+        lr: The learning rate.
+        alpha: The decay of the second moment, in [0, 1).
+        eps: Added to the root of the second moment.
+        weight_decay: λ. Each step adds λθ to the gradient.
+        momentum: The decay of a momentum of the scaled gradients, in [0, 1). A plain 0 keeps no
+            buffer.
+        centered: Divide by the gradient's deviation from its moving mean.
+        maximize: Ascend in place of descending. Pass it by keyword: PyTorch's seventh argument
+            after the parameters is `capturable`.
+        foreach: Ignored. It picks an implementation in PyTorch.
+        fused: Ignored.
+        capturable: Ignored.
+        differentiable: Ignored. Every step here is differentiable.
+
     Examples:
         >>> tx = ot.pytorch.rmsprop(0.5, alpha=0.75)
         >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
@@ -110,6 +137,19 @@ def adam(
     differentiable: bool = False,
 ) -> Transformation:
     """`torch.optim.Adam`. The bias correction is 1 - βₜᵗ, and AMSGrad's maximum comes before it.
+
+    Args:
+        lr: The learning rate.
+        betas: β₁ and β₂, the decays of the first and the second moment, each in [0, 1).
+        eps: Added to the root of the second moment.
+        weight_decay: λ. Each step adds λθ to the gradient.
+        amsgrad: Divide by the largest second moment so far.
+        maximize: Ascend in place of descending.
+        decoupled_weight_decay: Multiply θ by 1 - lr · λ at each step, and leave the gradient alone.
+        foreach: Ignored. It picks an implementation in PyTorch.
+        fused: Ignored.
+        capturable: Ignored.
+        differentiable: Ignored. Every step here is differentiable.
 
     Examples:
         >>> tx = ot.pytorch.adam(0.5, maximize=True)
@@ -142,6 +182,18 @@ def adamw(
 ) -> Transformation:
     """`torch.optim.AdamW`. Its default weight decay is 100 times Optax's.
 
+    Args:
+        lr: The learning rate.
+        betas: β₁ and β₂, the decays of the first and the second moment, each in [0, 1).
+        eps: Added to the root of the second moment.
+        weight_decay: λ. Each step multiplies θ by 1 - lr · λ.
+        amsgrad: Divide by the largest second moment so far.
+        maximize: Ascend in place of descending.
+        foreach: Ignored. It picks an implementation in PyTorch.
+        fused: Ignored.
+        capturable: Ignored.
+        differentiable: Ignored. Every step here is differentiable.
+
     Examples:
         >>> tx, params = ot.pytorch.adamw(1.0), jnp.array([100.0])
         >>> print(tx.update(jnp.zeros(1), tx.init(params), params)[0])
@@ -167,6 +219,19 @@ def nadam(
     differentiable: bool = False,
 ) -> Transformation:
     """`torch.optim.NAdam`. Its look-ahead ramps up as β₁ (1 - ½ · 0.96^(t · momentum_decay)).
+
+    Args:
+        lr: The learning rate.
+        betas: β₁ and β₂, the decays of the first and the second moment, each in [0, 1).
+        eps: Added to the root of the second moment.
+        weight_decay: λ. Each step adds λθ to the gradient.
+        momentum_decay: The pace of that ramp.
+        decoupled_weight_decay: Multiply θ by 1 - lr · λ at each step, and leave the gradient alone.
+        maximize: Ascend in place of descending.
+        foreach: Ignored. It picks an implementation in PyTorch.
+        fused: Ignored.
+        capturable: Ignored.
+        differentiable: Ignored. Every step here is differentiable.
 
     Examples:
         >>> tx = ot.pytorch.nadam(1.0)

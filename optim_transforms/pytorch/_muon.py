@@ -42,6 +42,24 @@ def muon(
     of `find_matrices`. For weights kept as PyTorch stores them, pass `layout="pytorch"`: the rows
     of every leaf are then its outputs, as PyTorch's Muon takes them, even in GPT-2.
 
+    Args:
+        lr: The learning rate.
+        weight_decay: λ. Each step multiplies θ by 1 - lr · λ.
+        momentum: The decay of the gradient's moving average, in [0, 1).
+        nesterov: Mix the gradient into that average once more before orthogonalizing.
+        ns_coefficients: a, b and c in the iteration X ← aX + (bXXᵀ + c(XXᵀ)²) X. They cannot be
+            schedules.
+        eps: The least norm by which a matrix is divided before the iteration.
+        ns_steps: The number of iterations.
+        adjust_lr_fn: `None` or `"original"` scales a step by √max(1, outputs/inputs), and
+            `"match_rms_adamw"` by 0.2 √max(inputs, outputs).
+        matrices: Overrides for `find_matrices`. PyTorch has no such argument.
+        layout: As for `find_matrices`. PyTorch has no such argument.
+        foreach: Ignored. It picks an implementation in PyTorch.
+        fused: Ignored.
+        capturable: Ignored.
+        differentiable: Ignored. Every step here is differentiable.
+
     Examples:
         >>> tx, params = ot.pytorch.muon(1.0), jnp.zeros((25, 25))
         >>> print(f"{tx.update(jnp.eye(25), tx.init(params), params)[0][0, 0]:.1f}")

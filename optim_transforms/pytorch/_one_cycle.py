@@ -37,6 +37,18 @@ def one_cycle(
     in that place. For `epochs` and `steps_per_epoch`, pass their product as `total_steps`. Past
     the last step both schedules keep their last value.
 
+    Args:
+        max_lr: The peak rate.
+        total_steps: The length of the run.
+        pct_start: The share of the run in which the rate rises.
+        anneal_strategy: `"cos"` or `"linear"`, the shape of each phase.
+        cycle_momentum: Without it, `.momentum` is `None`.
+        base_momentum: The momentum at the peak rate.
+        max_momentum: The momentum at the start and at the end.
+        div_factor: The peak rate over the first.
+        final_div_factor: The first rate over the last.
+        three_phase: Fall to the first rate as fast as it rose, and only then to the last.
+
     Examples:
         >>> cycle = ot.pytorch.one_cycle(0.1, total_steps=100)
         >>> tx = ot.pytorch.adamw(cycle.lr, betas=(cycle.momentum, 0.999))

@@ -24,6 +24,18 @@ def sgd(
 ) -> Transformation:
     """`torch.optim.SGD`. The first step is not dampened, and a plain 0 momentum keeps no buffer.
 
+    Args:
+        lr: The learning rate.
+        momentum: β in v ← βv + (1-τ) g, in [0, 1).
+        dampening: τ, in [0, 1].
+        weight_decay: λ. Each step adds λθ to the gradient.
+        nesterov: Step along g + βv. It needs a momentum, and no dampening.
+        maximize: Ascend in place of descending.
+        foreach: Ignored. It picks an implementation in PyTorch.
+        fused: Ignored.
+        capturable: Ignored.
+        differentiable: Ignored. Every step here is differentiable.
+
     Examples:
         >>> tx = ot.pytorch.sgd(0.5, momentum=0.9, dampening=0.5)
         >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
