@@ -1,4 +1,4 @@
-"""Trains the demo's transformer in bfloat16, at a rate small enough for rounding to matter.
+"""Trains the demo's transformer in bfloat16, at a small rate and at its tuned one.
 
 The model computes in float32 in every run, so that only the optimizer's precision differs.
 """
@@ -6,6 +6,7 @@ The model computes in float32 in every run, so that only the optimizer's precisi
 import argparse
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,39 +15,53 @@ import optax
 import optim_transforms as ot
 from benchmarks import report
 from optim_transforms.demo import text, training, transformer
+from optim_transforms.demo.contenders import CONTENDERS
 
 SEEDS, BF16 = (1, 2, 3), jnp.bfloat16
-_half_adamw = partial(ot.adamw, mu_dtype=BF16, nu_dtype=BF16)
+TUNED = CONTENDERS["adamw"]
+_half_adamw = partial(TUNED.recipe, mu_dtype=BF16, nu_dtype=BF16)
+_optax_adamw = partial(optax.adamw, **TUNED.recipe.keywords)
+
+
+def _wrapped(wrapper: Any, recipe: Any) -> Any:
+    return lambda schedule, **settings: wrapper(recipe(schedule, **settings))
+
+
 RUNS = {
-    "float32 adamw": (jnp.float32, ot.adamw),
-    "compensated": (BF16, lambda rate: ot.compensated(_half_adamw(rate))),
-    "stochastically_rounded": (BF16, lambda rate: ot.stochastically_rounded(_half_adamw(rate))),
+    "float32 adamw": (jnp.float32, TUNED.recipe),
+    "compensated": (BF16, _wrapped(ot.compensated, _half_adamw)),
+    "stochastically_rounded": (BF16, _wrapped(ot.stochastically_rounded, _half_adamw)),
     "no wrapper": (BF16, _half_adamw),
-    "optax.adamw": (BF16, optax.adamw),
+    "optax.adamw": (BF16, _optax_adamw),
+    "optax.adamw, compensated": (BF16, _wrapped(ot.compensated, _optax_adamw)),
 }
+
+
+def measure(rate: float, steps: int) -> list[report.Record]:
+    corpus, losses, records = text.split(text.python_manual()), {}, []
+    for name, (dtype, recipe) in RUNS.items():
+        contender, losses[name] = TUNED._replace(recipe=recipe).at(rate=rate), []
+        for seed in SEEDS:
+            params = optax.tree.cast(transformer.init(seed), dtype)
+            (last,) = training.train(contender, params, corpus, seed, steps)
+            losses[name].append(last.validation_loss)
+        gaps = 100 * (np.array(losses[name]) / losses["float32 adamw"] - 1)
+        record = {"run": name, "loss": float(np.mean(losses[name])), "% off": float(gaps.mean())}
+        records.append(record | {"worst seed, % off": float(max(gaps, key=abs))})
+    return records
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rate", type=float, default=1e-4)
+    parser.add_argument("--rate", type=float, nargs="+", default=[1e-4, TUNED.settings["rate"]])
     parser.add_argument("--steps", type=int, default=training.STEPS)
     parser.add_argument("--json", type=Path, default=Path("half_precision.json"))
-    args = parser.parse_args()
-
-    corpus, losses = text.split(text.python_manual()), {}
-    for name, (dtype, recipe) in RUNS.items():
-        trainer, losses[name] = training.Trainer(recipe, corpus, args.steps), []
-        for seed in SEEDS:
-            params = optax.tree.cast(transformer.init(seed), dtype)
-            (last,) = trainer.run(params, args.rate, seed, every=args.steps)
-            losses[name].append(last.validation_loss)
-    records = []
-    for name, values in losses.items():
-        gaps = 100 * (np.array(values) / losses["float32 adamw"] - 1)
-        worst = float(gaps[np.argmax(np.abs(gaps))])
-        records.append({"run": name, "loss": float(np.mean(values)), "worst seed, % off": worst})
-    report.show(f"{args.steps} steps at a peak rate of {args.rate}, seeds {SEEDS}", records)
-    report.save(args.json, {"summary": records, "losses": losses})
+    args, results = parser.parse_args(), {}
+    for rate in args.rate:
+        title = f"{args.steps} steps at a peak rate of {rate}, seeds {SEEDS}"
+        results[title] = measure(rate, args.steps)
+        report.show(title, results[title])
+        report.save(args.json, results)
 
 
 if __name__ == "__main__":

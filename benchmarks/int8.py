@@ -27,11 +27,9 @@ NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "7_fine_tuning.ipynb"
 def demo() -> list[report.Record]:
     corpus, records = text.split(text.python_manual()), []
     for name in ("adamw", "adamw8", "muon", "muon8"):
-        trainer, losses = training.Trainer(CONTENDERS[name].recipe, corpus), {}
+        losses = {}
         for seed in SEEDS:
-            (last,) = trainer.run(
-                transformer.init(seed), CONTENDERS[name].rate, seed, training.STEPS
-            )
+            (last,) = training.train(CONTENDERS[name], transformer.init(seed), corpus, seed)
             losses[f"seed {seed}"] = last.validation_loss
         records.append({"optimizer": name, **losses, "mean": float(np.mean([*losses.values()]))})
     return records

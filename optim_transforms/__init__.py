@@ -3,6 +3,14 @@
 The public interface is the names exported here and in `optim_transforms.pytorch`.
 """
 
+import sys as _sys
+
+# `python -m optim_transforms` runs this file before `__main__`, and the imports below take seconds.
+if _sys.argv[:1] == ["-m"] and _sys.orig_argv[-len(_sys.argv)].removeprefix("-m") == __name__:
+    from optim_transforms.demo import interrupts as _interrupts
+
+    _interrupts.exit_on_interrupt()
+
 from optim_transforms import pytorch
 from optim_transforms._blocks.adaptive import scale_by_adam, scale_by_rms, scale_by_rss
 from optim_transforms._blocks.bias import bias_correction

@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import sys
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import optim_transforms as ot
-from optim_transforms.demo import text, training, transformer
+from optim_transforms.demo import interrupts, text, training, transformer
 from optim_transforms.demo.contenders import CONTENDERS, DEFAULT
 
 _POINTS = 10  # on each learning curve
@@ -26,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         names = _check(args)
         corpus = _load(args.text)
+        _check_output(args.out, args.text)
     except ValueError as error:
         parser.error(str(error))
     try:
@@ -34,19 +35,25 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f'{error.name} is missing. In the checkout, run: pip install ".[demo]"')
 
     results: list[display.Result] = []
-    for title, recipe, rate, is_schedule_free in (CONTENDERS[name] for name in names):
-        trainer = training.Trainer(recipe, corpus, args.steps, is_schedule_free)
-        params = transformer.init(args.seed)
-        state_bytes = ot.explain(trainer.optimizer(rate), params).total_bytes
-        reports = trainer.run(params, rate, args.seed, every=max(args.steps // _POINTS, 1))
-        try:
-            curve = display.follow(title, reports, args.steps)
-        except KeyboardInterrupt:
-            sys.exit("Interrupted.\n" + display.table(results))
-        results.append(display.Result(title, rate, state_bytes, curve))
-    print(display.table(results))
-    display.plot(results, args.out)
-    print(f"Saved the plot as {args.out}")
+    before = interrupts.exit_on_interrupt(
+        lambda: "\nInterrupted." + ("\n" + display.table(results) if results else "")
+    )
+    try:
+        for contender in (CONTENDERS[name] for name in names):
+            params, every = transformer.init(args.seed), max(args.steps // _POINTS, 1)
+            state_bytes = ot.explain(contender.optimizer(args.steps), params).total_bytes
+            reports = training.train(contender, params, corpus, args.seed, args.steps, every)
+            curve = display.follow(contender.title, reports, args.steps)
+            rate = contender.settings["rate"]
+            results.append(display.Result(contender.title, rate, state_bytes, curve))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    print(display.table(results), flush=True)
+    try:
+        args.out.write_bytes(display.plot(results))
+    except OSError as error:
+        parser.error(f"cannot write {args.out}: {error.strerror}")
+    print(f"Saved the plot as {args.out}", flush=True)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Train a small byte-level transformer with several optimizers, and compare.",
     )
     add = parser.add_argument
-    add("--text", type=Path, metavar="FILE", help="the text (default: Python's help topics)")
+    add("--text", type=Path, metavar="FILE", help="up to 1 GiB (default: Python's help topics)")
     add(
         "--optimizers",
         nargs="+",
@@ -84,18 +91,35 @@ def _check(args: argparse.Namespace) -> list[str]:
     for option, least in (("steps", 1), ("seed", 0)):
         if (value := getattr(args, option)) < least:
             raise ValueError(f"--{option} must be at least {least}, got {value}")
-    if args.out.suffix.lower() != ".png" or args.out.is_dir():
-        raise ValueError(f"--out must name a .png file, got {args.out}")
-    if not args.out.parent.is_dir() or not os.access(args.out.parent, os.W_OK):
-        raise ValueError(f"cannot write {args.out}: its folder is missing or read-only")
     return list(dict.fromkeys(names))
 
 
-def _load(path: Path | None) -> text.Corpus:
+def _check_output(out: Path, source: Path | None) -> None:
+    """Finds out by trying whether `out` can be written, and leaves it as it was."""
     try:
-        data = text.python_manual() if path is None else path.read_bytes()
+        if out.suffix.lower() != ".png" or out.is_dir():
+            raise ValueError(f"--out must name a .png file, got {out}")
+        existed = out.exists()
+        if existed and source and out.samefile(source):
+            raise ValueError(f"--out would overwrite the text, {source}")
+        out.open("ab").close()
+        if not existed:
+            os.remove(os.path.realpath(out))
+    except OSError as error:
+        raise ValueError(f"cannot write {out}: {error.strerror}") from None
+
+
+def _load(path: Path | None) -> text.Corpus:
+    if path is None:
+        return text.split(text.python_manual())
+    try:
+        size = path.stat().st_size  # 0 for a pipe or a device, which only reading can measure
+        with path.open("rb") as file:
+            data = file.read(text.MOST_BYTES + 1 if size <= text.MOST_BYTES else 0)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    if max(size, len(data)) > text.MOST_BYTES:
+        raise ValueError(f"{path} is too long: the limit is {text.MOST_BYTES:,} bytes")
     if len(data) < text.LEAST_BYTES:
         raise ValueError(f"{path} is too short: {len(data)} bytes, of at least {text.LEAST_BYTES}")
     return text.split(data)

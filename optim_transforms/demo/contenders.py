@@ -1,46 +1,55 @@
-"""The optimizers on offer. Each rate is the best of the sweep in benchmarks/time_to_loss.py."""
+"""The optimizers on offer, at the settings that benchmarks/time_to_loss.py finds."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 
 import optim_transforms as ot
-from optim_transforms.demo.training import Recipe
+from optim_transforms._core.types import AnyTransformation, ScalarOrSchedule, Schedule
+from optim_transforms.demo.training import Contender
 
 
-class Contender(NamedTuple):
-    """An optimizer's display name, its constructor from a schedule, and its peak rate."""
+def recommended(schedule: Schedule, momentum: ScalarOrSchedule) -> AnyTransformation:
+    """The recipe that wins the race, and that docs/training.md recommends."""
+    return ot.normuon(
+        schedule,
+        momentum,
+        weight_decay=0.2,
+        coefficients=ot.zolotarev(1),
+        fallback=ot.adam(schedule, b1=0.6, b2=0.95),
+    )
 
-    title: str
-    recipe: Recipe
-    rate: float
-    is_schedule_free: bool = False
 
+def _tuned(title: str, recipe: Any, **settings: float) -> Contender:
+    return Contender(title, recipe, settings)
+
+
+_adamw = partial(ot.adamw, b2=0.95, weight_decay=0.1)
+_muon = partial(ot.muon, weight_decay=0.1)
+_zolotarev = partial(_muon, coefficients=ot.zolotarev())
+_adafactor = partial(ot.adafactor, min_dim_size_to_factor=32)
+_schedule_free = partial(ot.schedule_free_adamw, b2=0.95, weight_decay=0.1)
 
 CONTENDERS = {
-    "sgd": Contender("Nesterov SGD", partial(ot.sgd, momentum=0.9, nesterov=True), 0.256),
-    "sign_sgd": Contender("Sign descent", ot.sign_sgd, 0.004),
-    "adagrad": Contender("AdaGrad", partial(ot.adagrad, initial_accumulator_value=0.0), 0.032),
-    "rmsprop": Contender("RMSProp", ot.rmsprop, 0.004),
-    "adamw": Contender("AdamW", partial(ot.adamw, b2=0.95, weight_decay=0.1), 0.004),
-    "nadam": Contender("NAdam", partial(ot.nadam, b2=0.95), 0.004),
-    "muon": Contender("Muon", partial(ot.muon, weight_decay=0.1), 0.016),
-    "zolotarev": Contender(
-        "Muon, Zolotarev", partial(ot.muon, weight_decay=0.1, coefficients=ot.zolotarev()), 0.016
-    ),
-    "adamuon": Contender("AdaMuon", partial(ot.adamuon, weight_decay=0.1), 0.008),
-    "normuon": Contender("NorMuon", partial(ot.normuon, weight_decay=0.1), 0.008),
-    "lion": Contender("Lion", partial(ot.lion, weight_decay=0.1), 0.001),
-    "lamb": Contender("LAMB", partial(ot.lamb, b2=0.95, weight_decay=0.1), 0.016),
-    "adafactor": Contender("Adafactor", partial(ot.adafactor, min_dim_size_to_factor=32), 0.064),
+    "sgd": _tuned("Nesterov SGD", partial(ot.sgd, nesterov=True), rate=0.256, momentum=0.9),
+    "sign_sgd": _tuned("Sign descent", ot.sign_sgd, rate=0.004),
+    "adagrad": _tuned("AdaGrad", partial(ot.adagrad, initial_accumulator_value=0.0), rate=0.032),
+    "rmsprop": _tuned("RMSProp", ot.rmsprop, rate=0.00283, momentum=0.2),
+    "adamw": _tuned("AdamW", _adamw, rate=0.004, b1=0.6),
+    "nadam": _tuned("NAdam", partial(ot.nadam, b2=0.95), rate=0.00566, b1=0.8),
+    "muon": _tuned("Muon", _muon, rate=0.032, momentum=0.6),
+    "recipe": _tuned("Our recipe", recommended, rate=0.0453, momentum=0.8),
+    "zolotarev": _tuned("Muon, Zolotarev", _zolotarev, rate=0.064, momentum=0.8),
+    "adamuon": _tuned("AdaMuon", partial(ot.adamuon, weight_decay=0.1), rate=0.0226, momentum=0.8),
+    "normuon": _tuned("NorMuon", partial(ot.normuon, weight_decay=0.1), rate=0.032, momentum=0.8),
+    "lion": _tuned("Lion", partial(ot.lion, weight_decay=0.1), rate=0.001, b1=0.9, b2=0.9),
+    "lamb": _tuned("LAMB", partial(ot.lamb, b2=0.95, weight_decay=0.1), rate=0.0226, b1=0.8),
+    "adafactor": _tuned("Adafactor", _adafactor, rate=0.0905, momentum=0.6),
     "schedule_free": Contender(
-        "Schedule-free",
-        partial(ot.schedule_free_adamw, b2=0.95, weight_decay=0.1),
-        0.008,
-        True,
+        "Schedule-free", _schedule_free, {"rate": 0.008, "b1": 0.9}, ot.actual_params, decays=False
     ),
-    "soap": Contender("SOAP", partial(ot.soap, b1=0.9, weight_decay=0.1), 0.008),
+    "soap": _tuned("SOAP", partial(ot.soap, weight_decay=0.1), rate=0.008, b1=0.5),
 }
 CONTENDERS |= {
     f"{name}8": CONTENDERS[name]._replace(
@@ -49,4 +58,4 @@ CONTENDERS |= {
     )
     for name, buffers in (("adamw", ("mu_dtype", "nu_dtype")), ("muon", ("mu_dtype",)))
 }
-DEFAULT = ("sgd", "adamw", "muon", "adamuon")
+DEFAULT = ("sgd", "adamw", "muon", "recipe")

@@ -1,7 +1,7 @@
 """Progress bars, the table and the plot: all that needs the `demo` extra."""
 
+import io
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
@@ -41,8 +41,8 @@ def table(results: list[Result]) -> str:
     return "\n".join(lines)
 
 
-def plot(results: list[Result], path: Path) -> None:
-    """Saves the learning curves, against steps and against time, as a PNG."""
+def plot(results: list[Result]) -> bytes:
+    """The learning curves, against steps and against time, as a PNG."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     by_step, by_time = figure.subplots(1, 2, sharey=True)
     for result in results:
@@ -54,5 +54,6 @@ def plot(results: list[Result], path: Path) -> None:
     for axes in (by_step, by_time):
         axes.grid(alpha=0.3)
     by_step.legend()
-    figure.suptitle("A byte-level transformer, trained with each optimizer at its best rate")
-    figure.savefig(path, format="png", dpi=110)
+    figure.suptitle("A byte-level transformer, trained with each optimizer at its tuned settings")
+    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+    return png.getvalue()

@@ -11,7 +11,7 @@ from optim_transforms.demo.transformer import CONTEXT
 _WINDOW = CONTEXT + 1  # the inputs, and the byte that follows the last
 _VALIDATION_SHARE = 10  # one part in this many
 _MOST_VALIDATION_WINDOWS = 128
-LEAST_BYTES = _VALIDATION_SHARE * _WINDOW
+LEAST_BYTES, MOST_BYTES = _VALIDATION_SHARE * _WINDOW, 2**30
 
 
 class Corpus(NamedTuple):

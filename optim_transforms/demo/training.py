@@ -1,7 +1,8 @@
 """The training loop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,14 +10,57 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import optim_transforms as ot
-from optim_transforms._core.types import AnyTransformation, PyTree, Schedule
+from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms.demo import text, transformer
 
 BATCH, STEPS = 24, 400
-Recipe = Callable[[Schedule], AnyTransformation]
 
 _validate = jax.jit(transformer.loss)
+
+
+class Contender(NamedTuple):
+    """An optimizer, with the settings at which it runs.
+
+    Attributes:
+        title: The name to show.
+        recipe: Makes the optimizer from a schedule and the keywords in `settings`.
+        settings: The peak `rate`, and those keywords.
+        evaluated: Gives the parameters to validate, from the state and the trained ones.
+        decays: Whether the rate falls after its warm-up.
+    """
+
+    title: str
+    recipe: Callable[..., AnyTransformation]
+    settings: Mapping[str, Any]
+    evaluated: Callable[[Any, PyTree], PyTree] = lambda _, params: params
+    decays: bool = True
+
+    def optimizer(self, steps: int) -> AnyTransformation:
+        """The optimizer for a run of this length."""
+        return _Builder(self.recipe, self.decays, frozenset())(steps=steps, **self.settings)
+
+    def at(self, **settings: Any) -> "Contender":
+        """The same optimizer, with these settings changed."""
+        return self._replace(settings={**self.settings, **settings})
+
+
+class _Builder(NamedTuple):
+    """What a compiled step depends on. Calling it with the other settings gives the optimizer."""
+
+    recipe: Callable[..., AnyTransformation]
+    decays: bool
+    choices: frozenset[tuple[str, Any]]
+
+    def __call__(self, steps: Any, rate: Any, **settings: Any) -> AnyTransformation:
+        """Its rate rises for a tenth of the run, and then falls to 0, both in a straight line."""
+        warmup = jnp.maximum(jnp.float32(steps) // 10, 1)
+
+        def schedule(step: jax.Array) -> jax.Array:
+            step = jnp.asarray(step, jnp.float32)
+            falling = (steps - step) / jnp.maximum(steps - warmup, 1)
+            return rate * jnp.minimum((step + 1) / warmup, falling if self.decays else 1)
+
+        return self.recipe(schedule, **dict(self.choices), **settings)
 
 
 class Report(NamedTuple):
@@ -27,55 +71,43 @@ class Report(NamedTuple):
     validation_loss: float
 
 
-class Trainer:
-    """Trains with one optimizer. The peak rate is traced, so a sweep over it compiles once.
+def train(
+    contender: Contender,
+    params: PyTree,
+    corpus: text.Corpus,
+    seed: int,
+    steps: int = STEPS,
+    every: int | None = None,
+) -> Iterator[Report]:
+    """Uses up `params`. Reports after each `every` steps, and after the last."""
+    # The floats and the length are traced, so that a search over them compiles once.
+    floats = {name: x for name, x in contender.settings.items() if isinstance(x, float)}
+    choices = frozenset(contender.settings.items() - floats.items())
+    build = _Builder(contender.recipe, contender.decays, choices)
+    numbers = jax.tree.map(jnp.float32, floats | {"steps": steps})
 
-    A schedule-free optimizer keeps its peak rate, and is validated at its mean.
-    """
+    rng = np.random.default_rng(seed)
+    state, windows = _init(build, numbers, params), text.sample(corpus, rng, BATCH)
+    step, seconds = _step.lower(build, numbers, params, state, windows).compile(), 0.0
+    for taken in range(1, steps + 1):
+        start = time.perf_counter()
+        params, state = jax.block_until_ready(step(numbers, params, state, windows))
+        seconds += time.perf_counter() - start
+        windows = text.sample(corpus, rng, BATCH)
+        if taken % (every or steps) == 0 or taken == steps:
+            loss = _validate(contender.evaluated(state, params), corpus.validation)
+            yield Report(taken, seconds, float(loss))
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        corpus: text.Corpus,
-        steps: int = STEPS,
-        is_schedule_free: bool = False,
-    ) -> None:
-        self._is_schedule_free = is_schedule_free
-        self._recipe, self._corpus, self._steps = recipe, corpus, steps
-        self._step = jax.jit(self._pure_step, donate_argnums=(0, 1))
 
-    def optimizer(self, peak_rate: Any) -> AnyTransformation:
-        """The optimizer under a linear warm-up for a tenth of the run, and a linear decay."""
-        warmup = max(self._steps // 10, 1)
+@partial(jax.jit, static_argnums=0)
+def _init(build: _Builder, numbers: dict[str, jax.Array], params: PyTree) -> Any:
+    return build(**numbers).init(params)
 
-        def schedule(step: jax.Array) -> jax.Array:
-            step = jnp.asarray(step, jnp.float32)
-            falling = (self._steps - step) / max(self._steps - warmup, 1)
-            return peak_rate * jnp.minimum(
-                (step + 1) / warmup, 1 if self._is_schedule_free else falling
-            )
 
-        return self._recipe(schedule)
-
-    def run(self, params: PyTree, peak_rate: float, seed: int, every: int) -> Iterator[Report]:
-        """Uses up `params`. Reports after each `every` steps, and after the last."""
-        rng, rate = np.random.default_rng(seed), jnp.float32(peak_rate)
-        state = jax.jit(self.optimizer(peak_rate).init)(params)
-        windows = text.sample(self._corpus, rng, BATCH)
-        step = self._step.lower(params, state, windows, rate).compile()
-        seconds = 0.0
-        for taken in range(1, self._steps + 1):
-            start = time.perf_counter()
-            params, state = jax.block_until_ready(step(params, state, windows, rate))
-            seconds += time.perf_counter() - start
-            windows = text.sample(self._corpus, rng, BATCH)
-            if taken % every == 0 or taken == self._steps:
-                actual = ot.actual_params(state, params) if self._is_schedule_free else params
-                yield Report(taken, seconds, float(_validate(actual, self._corpus.validation)))
-
-    def _pure_step(
-        self, params: PyTree, state: Any, windows: jax.Array, peak_rate: jax.Array
-    ) -> tuple[PyTree, Any]:
-        grads = jax.grad(transformer.loss)(params, windows)
-        updates, state = self.optimizer(peak_rate).update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+@partial(jax.jit, static_argnums=0, donate_argnums=(2, 3))
+def _step(
+    build: _Builder, numbers: dict[str, jax.Array], params: PyTree, state: Any, windows: jax.Array
+) -> tuple[PyTree, Any]:
+    grads = jax.grad(transformer.loss)(params, windows)
+    updates, state = build(**numbers).update(grads, state, params)
+    return optax.apply_updates(params, updates), state

@@ -7,10 +7,10 @@ import optax
 
 from optim_transforms._core.types import PyTree
 
-BYTES, CONTEXT, WIDTH, HEADS, LAYERS = 256, 32, 96, 3, 2
+BYTES, CONTEXT, WIDTH, HEAD_SIZE, LAYERS = 256, 32, 96, 32, 2
 
 
-def init(seed: int) -> PyTree:
+def init(seed: int, width: int = WIDTH) -> PyTree:
     """Random parameters. Their names are all that Muon needs to find the hidden matrices."""
     rng = np.random.default_rng(seed)
 
@@ -22,19 +22,19 @@ def init(seed: int) -> PyTree:
 
     def layer() -> PyTree:
         return {
-            "attention_norm": np.ones(WIDTH, np.float32),
-            **{name: dense(WIDTH, WIDTH) for name in ("query", "key", "value", "out")},
-            "mlp_norm": np.ones(WIDTH, np.float32),
-            "up": dense(WIDTH, 4 * WIDTH),
-            "down": dense(4 * WIDTH, WIDTH),
+            "attention_norm": np.ones(width, np.float32),
+            **{name: dense(width, width) for name in ("query", "key", "value", "out")},
+            "mlp_norm": np.ones(width, np.float32),
+            "up": dense(width, 4 * width),
+            "down": dense(4 * width, width),
         }
 
     params = {
-        "embedding": normal(BYTES, WIDTH, 0.1),
-        "pos_embedding": normal(CONTEXT, WIDTH, 0.1),
+        "embedding": normal(BYTES, width, 0.1),
+        "pos_embedding": normal(CONTEXT, width, 0.1),
         "layers": [layer() for _ in range(LAYERS)],
-        "final_norm": np.ones(WIDTH, np.float32),
-        "head": dense(WIDTH, BYTES),
+        "final_norm": np.ones(width, np.float32),
+        "head": dense(width, BYTES),
     }
     return jax.tree.map(jnp.array, params)
 
@@ -43,7 +43,7 @@ def loss(params: PyTree, windows: jax.Array) -> jax.Array:
     """The cross-entropy of each next byte, in nats. It computes in float32 for any parameters."""
     params = optax.tree.cast(params, jnp.float32)
     x = params["embedding"][windows[:, :-1]] + params["pos_embedding"][None]
-    x = x.reshape(-1, WIDTH)
+    x = x.reshape(-1, x.shape[-1])
     for layer in params["layers"]:
         x += _attend(layer, _norm(x, layer["attention_norm"]))
         x += jax.nn.relu(_norm(x, layer["mlp_norm"]) @ layer["up"]) @ layer["down"]
@@ -57,9 +57,9 @@ def _norm(x: jax.Array, gain: jax.Array) -> jax.Array:
 
 def _attend(layer: PyTree, x: jax.Array) -> jax.Array:
     query, key, value = (
-        (x @ layer[name]).reshape(-1, CONTEXT, HEADS, WIDTH // HEADS).swapaxes(1, 2)
+        (x @ layer[name]).reshape(-1, CONTEXT, x.shape[-1] // HEAD_SIZE, HEAD_SIZE).swapaxes(1, 2)
         for name in ("query", "key", "value")
     )
-    scores = query @ key.mT * (WIDTH // HEADS) ** -0.5
+    scores = query @ key.mT * HEAD_SIZE**-0.5
     weights = jax.nn.softmax(jnp.where(jnp.tri(CONTEXT, dtype=bool)[None, None], scores, -jnp.inf))
     return (weights @ value).swapaxes(1, 2).reshape(x.shape) @ layer["out"]
