@@ -2,21 +2,28 @@ site_name: optim_transforms
 theme:
   name: readthedocs
 nav:
-  - index.md
-  - choosing.md
-  - fine-tuning.md
-  - memory.md
-  - blocks.md
-  - muon.md
-  - precision.md
-  - curvature.md
-  - from-optax.md
-  - from-pytorch.md
-  - devices.md
-  - state-format.md
-  - performance.md
-  - api.md
-  - CONTRIBUTING.md
+  - Start: index.md
+  - Jobs:
+      - training.md
+      - fine-tuning.md
+      - memory.md
+      - devices.md
+      - curvature.md
+      - blocks.md
+      - from-optax.md
+      - from-pytorch.md
+      - checkpoints.md
+  - Reference:
+      - choosing.md
+      - muon.md
+      - precision.md
+      - demo.md
+      - glossary.md
+      - state-format.md
+      - performance.md
+      - api.md
+      - upgrading.md
+      - CONTRIBUTING.md
 validation:
   omitted_files: warn
   anchors: warn

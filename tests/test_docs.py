@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -27,12 +28,20 @@ PAGES = {
 @pytest.mark.parametrize(
     "page", sorted(name for name, text in PAGES.items() if "```python" in text)
 )
-def test_the_examples_of_a_page_run_in_order(page):
-    names = {} if page == "README.md" else dict(NAMES)
+def test_the_examples_of_a_page_run_in_order(page, request):
+    request.addfinalizer(lambda: jax.config.update("jax_enable_x64", False))
+    names = {}
     for example in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
         if "import torch" in example:
             importlib.import_module("tests.live_torch")
         exec(compile(example, page, "exec"), names)
+
+
+def test_each_job_opens_with_a_program():
+    jobs = re.findall(r"\]\((\S+\.md)\) \|$", PAGES["index.md"], re.MULTILINE)
+    assert len(jobs) == 9
+    for page in jobs:
+        assert "import optim_transforms as ot" in PAGES[page].split("\n## ")[0], page
 
 
 @pytest.mark.parametrize("name", sorted(EXPORTS.keys() - {"Explanation", "OptimizerState"}))
@@ -45,3 +54,11 @@ def test_each_docstring_has_an_example_that_holds(name):
 
 def test_the_api_page_lists_every_export():
     assert set(re.findall(r"::: optim_transforms\.(\S+)", PAGES["api.md"])) == EXPORTS.keys()
+
+
+@pytest.mark.parametrize("name", ot.pytorch.__all__)
+def test_each_function_of_pytorch_lists_its_arguments(name):
+    function = getattr(ot.pytorch, name)
+    section = inspect.getdoc(function).split("Args:\n")[1].split("\n\n")[0]
+    listed = re.findall(r"^    (\w+):", section, re.MULTILINE)
+    assert listed == list(inspect.signature(function).parameters)
