@@ -43,7 +43,7 @@ CONTENDERS = {
     "zolotarev": _tuned("Muon, Zolotarev", _zolotarev, rate=0.064, momentum=0.8),
     "adamuon": _tuned("AdaMuon", partial(ot.adamuon, weight_decay=0.1), rate=0.0226, momentum=0.8),
     "normuon": _tuned("NorMuon", partial(ot.normuon, weight_decay=0.1), rate=0.032, momentum=0.8),
-    "lion": _tuned("Lion", partial(ot.lion, weight_decay=0.1), rate=0.001, b1=0.9, b2=0.9),
+    "lion": _tuned("Lion", partial(ot.lion, weight_decay=0.1), rate=0.002, b1=0.8, b2=0.8),
     "lamb": _tuned("LAMB", partial(ot.lamb, b2=0.95, weight_decay=0.1), rate=0.0226, b1=0.8),
     "adafactor": _tuned("Adafactor", _adafactor, rate=0.0905, momentum=0.6),
     "schedule_free": Contender(
