@@ -10,6 +10,9 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optim_transforms._core.types import DType, PyTree, Scalar
 
+# Outside jit, `jnp.full` is several dispatches. They would be most of a large tree's `init`.
+_full = jax.jit(jnp.full, static_argnums=(0, 2), inline=True)
+
 
 def mesh_of(tree: PyTree) -> AbstractMesh | None:
     """The mesh that the arrays of `tree` live on, if the compiler still has axes of it to use."""
@@ -70,6 +73,9 @@ def replicated(array: jax.Array, peers: PyTree = None) -> jax.Array:
 
 def full_like(reference: Any, value: Scalar, dtype: DType) -> jax.Array:
     """A new array of `value` with the shape and the sharding of `reference`."""
+    is_concrete = isinstance(reference, jax.Array) and not isinstance(reference, jax.core.Tracer)
+    if is_concrete and not reference.committed:
+        return like(_full(reference.shape, value, dtype), reference)
     return like(jnp.full_like(reference, value, dtype), reference)
 
 
