@@ -23,8 +23,20 @@ gc.set_threshold(100_000)
 
 def pytest_configure(config):
     # Many tests compile the same program, and a second run compiles only what has changed.
-    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
+
+
+@pytest.fixture(autouse=True)
+def cache_until_a_mesh_is_made(monkeypatch):
+    """On a CPU, JAX 0.10 can deadlock in the collectives of a program that comes from the cache."""
+    least_seconds, make_mesh = "jax_persistent_cache_min_compile_time_secs", jax.make_mesh
+
+    def stop_caching(*arguments, **keywords):
+        jax.config.update(least_seconds, float("inf"))
+        return make_mesh(*arguments, **keywords)
+
+    jax.config.update(least_seconds, 0)
+    monkeypatch.setattr(jax, "make_mesh", stop_caching)
 
 
 @pytest.fixture
