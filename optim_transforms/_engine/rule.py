@@ -199,6 +199,8 @@ class Rule:
         # Strict promotion can neither scale a complex array by a real one, nor raise to the `step`.
         with jax.numpy_dtype_promotion("standard"):
             result = block.rule(update, **{name: argument(name) for name in self.wanted})
+        if block.is_foreign:
+            _refuse_leaks(new)
         output, returned = _split(result, has_buffers=bool(old))
         for name, value in returned.items():
             store(name, value)
@@ -210,6 +212,16 @@ class Rule:
         output = _checked("its output", output, update)
         real = jnp.finfo(working).dtype
         return dtypes.as_array(output, working if dtypes.is_complex(output) else real), new
+
+
+def _refuse_leaks(stored: Arrays) -> None:
+    """JAX notices a tracer from a finished `cond` or loop only when something computes with it."""
+    for name, value in stored.items():
+        try:
+            if isinstance(value, jax.core.Tracer):
+                jax.lax.neg(value)
+        except jax.errors.UnexpectedTracerError:
+            raise Fault(f"stored {name!r} inside a cond or a loop. {_STORE_ONCE}") from None
 
 
 def _range(dtype: Any) -> int:

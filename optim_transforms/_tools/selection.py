@@ -53,7 +53,7 @@ def layer_decay(
     embeddings: str | Sequence[str] | None = None,
     axis: int | None = None,
 ) -> dict[str, Any]:
-    """A table for `grouped(rates=)` that slows each layer by `decay` more than the one after it.
+    """A dict for `grouped(rates=)` that slows each layer by `decay` more than the one after it.
 
     The last layer gets `decay`, the one before it `decay`², and so on. The embeddings get one power
     more than the first layer. The other leaves, such as the head, are left out, and so stay at 1.
@@ -63,8 +63,8 @@ def layer_decay(
         decay: In [0, 1]. The usual values are 0.65 to 0.95.
         layers: A pattern for the leaves of the layers. A layer's number is the integer that begins
             what the pattern's first `*` matches.
-        embeddings: Patterns for the leaves before the first layer. By default they are the tables
-            outside the layers.
+        embeddings: Patterns for the leaves before the first layer. By default they are the
+            embedding tables outside the layers.
         axis: The axis along which the layers are stacked. No number is then read from the paths.
 
     Examples:

@@ -30,8 +30,8 @@ def import_state(
     not changed.
 
     Args:
-        tx: The matching optimizer of `ot.pytorch`, alone or inside chains, partitions and
-            wrappers.
+        tx: The matching optimizer of `ot.pytorch`, or one with the same buffers such as
+            `ot.adamw`, alone or inside chains, partitions and wrappers.
         params: The JAX parameters.
         state_dict: The optimizer's `state_dict()`, with tensors or NumPy arrays in it. Its
             `state` may be keyed by name, as `torch.distributed.checkpoint` gives it.
