@@ -40,7 +40,9 @@ RUNS = {
 def measure(rate: float, steps: int) -> list[report.Record]:
     corpus, losses, records = text.split(text.python_manual()), {}, []
     for name, (dtype, recipe) in RUNS.items():
-        contender, losses[name] = TUNED._replace(recipe=recipe).at(rate=rate), []
+        # A traced float32 b1 would turn Optax's bfloat16 moment into float32.
+        fixed = partial(recipe, b1=TUNED.settings["b1"])
+        contender, losses[name] = TUNED._replace(recipe=fixed, settings={"rate": rate}), []
         for seed in SEEDS:
             params = optax.tree.cast(transformer.init(seed), dtype)
             (last,) = training.train(contender, params, corpus, seed, steps)
