@@ -5,6 +5,7 @@ Cholesky factor. Inverting by Schur complements alone would be cheaper, but squa
 number in its error.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -51,6 +52,16 @@ ON_CPU, ON_ACCELERATOR = Base(8, _by_elimination), Base(128, _by_cholesky)
 
 def apply(x: jax.Array, function: Rational, base: Base) -> jax.Array:
     """`function` of the singular values of wide matrices of norm at most 1."""
+    direct = functools.partial(_apply, function=function, base=base)
+    if jax.__version_info__ >= (0, 8, 2) or x.dtype != jnp.float32:
+        return direct(x)
+    # That XLA gives float32 products to XNNPACK, and these then race to wrong results.
+    return jax.lax.platform_dependent(
+        x, cpu=lambda x: direct(x.astype(jnp.complex64)).real, default=direct
+    )
+
+
+def _apply(x: jax.Array, function: Rational, base: Base) -> jax.Array:
     gram = products.from_bands(products.gram(x))
     size, identity = gram.shape[-1], products.identity_like(gram)
     terms = zip(function.poles, function.weights, strict=True)

@@ -45,6 +45,18 @@ def test_the_accelerators_arithmetic_is_close_to_the_svd():
     assert worst_error(lambda g: lift(g / jnp.linalg.norm(g)), (259, 300), ref.zolotarev(2)) < 5e-3
 
 
+def test_every_call_gives_the_same_result():
+    lift = jax.jit(functools.partial(rational.apply, function=ot.zolotarev(), base=rational.ON_CPU))
+    inputs = [normal(seed, 256, 300) / 300 for seed in (0, 1)]
+
+    def beside_other_threads(x):
+        np.ones((300, 300)) @ np.ones((300, 300))
+        return np.asarray(lift(x * 1))
+
+    results = np.stack([list(map(beside_other_threads, inputs)) for _ in range(20)])
+    np.testing.assert_array_equal(results, np.broadcast_to(results[0], results.shape))
+
+
 @pytest.mark.parametrize(("poles", "lower"), [(3, 1e-3), (5, 0.05)])
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_float64_and_complex_are_the_svd(x64, poles, lower, dtype):
