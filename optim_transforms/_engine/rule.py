@@ -215,7 +215,7 @@ class Rule:
 
 
 def _refuse_leaks(stored: Arrays) -> None:
-    """JAX notices a tracer from a finished `cond` or loop only when something computes with it."""
+    """Outside `jit`, a tracer from a finished `cond` or loop would reach the state unnoticed."""
     for name, value in stored.items():
         try:
             if isinstance(value, jax.core.Tracer):
