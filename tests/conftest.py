@@ -26,6 +26,19 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
 
 
+def pytest_collection_finish():
+    # What the imports made stays to the end, so no collection need walk it.
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_programs():
+    """JAX keeps an MLIR context for each program, and each live one slows every later lowering."""
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def cache_until_a_mesh_is_made(monkeypatch):
     """On a CPU, JAX 0.10 can deadlock in the collectives of a program that comes from the cache."""
