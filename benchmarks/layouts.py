@@ -76,6 +76,8 @@ LAYOUTS = {
     "stacked, on the layer axis": Layout("stacked", (8,), ("x",)),
     "experts, on the expert axis": Layout("experts", (8,), ("x",)),
     "experts, tensor parallel": Layout("experts", (4, 2), ("x", None, "y"), opposite=True),
+    "separate layers, replicated": Layout("separate", (8,)),
+    "stacked, replicated": Layout("stacked", (8,)),
     "separate layers, by rows": Layout("separate", (8,), ("x",)),
     "stacked, by rows": Layout("stacked", (8,), (None, "x")),
     "separate, on two axes": Layout("separate", (4, 2), ("x", "y"), opposite=True),

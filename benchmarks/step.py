@@ -59,6 +59,11 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
             ot.muon(RATE, coefficients=ot.zolotarev(poles)),
             partial(muon, table=references.zolotarev(poles)),
         )
+    by_dtype = {
+        f"muon, {name}": _jax(ot.muon(RATE, matmul_dtype=name), muon)
+        for name in ("float32", "float16", "bfloat16")
+    }
+    in_pytorch = {"torch.optim.Muon": Entry(partial(torch_runner, "Muon", torch_muon), muon)}
     return {
         "muon": (
             workloads.MATRICES,
@@ -67,9 +72,10 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
             | {
                 "adamuon": _jax(ot.adamuon(RATE), partial(references.adamuon, rate=RATE)),
                 "normuon": _jax(ot.normuon(RATE), partial(references.normuon, rate=RATE)),
-                "torch.optim.Muon": Entry(partial(torch_runner, "Muon", torch_muon), muon),
-            },
+            }
+            | in_pytorch,
         ),
+        "matmul_dtype": (workloads.MATRICES, 1, in_pytorch | by_dtype),
         "deep": (workloads.DEEP, 8, muons),
         "adamw": (
             workloads.MODEL,

@@ -1,22 +1,27 @@
 """The block that orthogonalizes each matrix."""
 
-import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
+import numpy as np
 
+from optim_transforms._core import checks
 from optim_transforms._core.settings import Setting
-from optim_transforms._core.types import PyTree, Transformation
+from optim_transforms._core.types import DType, PyTree, Transformation
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Declaration, Unit
 from optim_transforms._numerics.coefficients import Coefficients, checked
-from optim_transforms._numerics.polar import polar_factors
+from optim_transforms._numerics.polar import Polar
 from optim_transforms._routing.find import Routing, finder
 
 
 def orthogonalize(
-    *, coefficients: Any = None, matrices: Routing | None = None, layout: str | None = None
+    *,
+    coefficients: Any = None,
+    matrices: Routing | None = None,
+    layout: str | None = None,
+    matmul_dtype: DType | None = None,
 ) -> Transformation:
     """Moves the singular values of each matrix close to 1.
 
@@ -30,28 +35,25 @@ def orthogonalize(
             `zolotarev()` replaces the iteration with a rational function.
         matrices: Overrides for `find_matrices`.
         layout: As for `find_matrices`.
+        matmul_dtype: The format to which the operands of the large products are rounded: float32,
+            float16 or bfloat16. Sums stay float32. The default is float32 on a CPU, float16 on a
+            GPU and bfloat16 on a TPU. Float64 and complex matrices always get full precision.
 
     Examples:
         >>> tx, grads = ot.orthogonalize(), jnp.diag(jnp.array([100.0, 1.0]))
         >>> print(jnp.diag(tx.update(grads, tx.init(grads))[0]).round(1))
         [0.7 0.7]
     """
-    return orthogonalize_routed(finder(matrices, layout), checked("coefficients", coefficients))
+    function, dtype = checked("coefficients", coefficients), checks.matmul_dtype(matmul_dtype)
+    return orthogonalize_routed(finder(matrices, layout), function, dtype)
 
 
 def orthogonalize_routed(
-    find: Callable[[PyTree], Routing], coefficients: Coefficients, **least_norm: Setting
+    find: Callable[[PyTree], Routing],
+    coefficients: Coefficients,
+    matmul_dtype: np.dtype | None = None,
+    **least_norm: Setting,
 ) -> Transformation:
     """`orthogonalize` for the matrices that `find` gives. `least_norm=` is a floor for ‖N‖."""
-    rule = _Rule(coefficients)
+    rule = functools.partial(Polar, coefficients, matmul_dtype)
     return build(Declaration(rule, settings=least_norm, unit=Unit.STACK, routing=find))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Rule:
-    """Equal coefficients give equal rules, so a step outside `jit` is compiled only once."""
-
-    coefficients: Coefficients
-
-    def __call__(self, stack: jax.Array, least_norm: jax.Array | None = None) -> jax.Array:
-        return polar_factors(stack, least_norm, self.coefficients)

@@ -70,17 +70,32 @@ def buffer_dtype(name: str, value: Any, *, takes_int8: bool = True) -> np.dtype 
     if value is None:
         return None
     expected = f"None, {'int8, ' * takes_int8}bfloat16, float32 or float64"
-    static(name, value, expected)
-    try:
-        dtype = jnp.dtype(value)
-    except TypeError:
-        raise ValueError(f"{name} must be {expected}, got {value!r}") from None
+    dtype = _dtype(name, value, expected)
     if dtype == jnp.float16:
         raise ValueError(f"{name} cannot be float16, whose range is too narrow. Use bfloat16.")
     floating = ("bfloat16", "float32", "float64", "complex64", "complex128")
     if dtype.name not in floating and not (takes_int8 and dtype == jnp.int8):
         raise ValueError(f"{name} must be {expected}, got {dtype.name}")
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def matmul_dtype(value: Any) -> np.dtype | None:
+    """The dtype that `value` names, if Muon's products may have it."""
+    if value is None:
+        return None
+    expected = "None, float32, float16 or bfloat16"
+    dtype = _dtype("matmul_dtype", value, expected)
+    if dtype.name not in ("float32", "float16", "bfloat16"):
+        raise ValueError(f"matmul_dtype must be {expected}, got {dtype.name}")
+    return dtype
+
+
+def _dtype(name: str, value: Any, expected: str) -> np.dtype:
+    static(name, value, expected)
+    try:
+        return jnp.dtype(value)
+    except TypeError:
+        raise ValueError(f"{name} must be {expected}, got {value!r}") from None
 
 
 def nesterov(value: Any, *, has_momentum: bool) -> None:

@@ -5,11 +5,14 @@ and copied back. Doing that for all leaves at once takes more memory than the mo
 
 1. Leaves of one shape are joined, so that they share one exchange, but only up to the size of a
    round: an eighth of the model, and at least 64 MB a device. Each round is one more copy of the
-   rule to compile, which is why they are no smaller.
+   rule to compile, which is why they are no smaller. A lone accelerator has nothing to exchange,
+   and its rounds are always 64 MB.
 2. A large stack of layers or experts goes alone. If it is sharded by its batch axis already, it
    does not move.
 3. Each round waits for the one before it, so that XLA reuses the memory. The blocks before and
    after the rule fuse into the rounds.
+4. Results travel back in as few bits as the rule allows. The way in keeps them all: rounding a
+   matrix of low rank would give it noise that the rule lifts to full size.
 
 Auto axes have no sharding to read while tracing, so all of this is planned from shapes.
 """
@@ -30,6 +33,7 @@ from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import Scalar
 from optim_transforms._engine import sharding
 from optim_transforms._engine.leaves import Leaf
+from optim_transforms._numerics.polar import Polar
 from optim_transforms._routing import axes as layouts
 
 Values = dict[str, jax.Array]
@@ -50,20 +54,24 @@ class _Part(NamedTuple):
     is_alone: bool
 
 
+_Rounds = tuple[tuple[_Part, ...], ...]
+
+
 def map_stacks(
-    rule: Callable[..., jax.Array],
+    rule: Callable[[str], Polar],
     leaves: Sequence[Leaf],
     routing: Mapping[str, Any],
     values: Mapping[str, Scalar],
 ) -> list[jax.Array]:
-    """`rule(stack, **values)` on every matrix of every leaf. A result is sharded as its leaf."""
+    """`rule(platform)(stack, **values)` on every matrix. A result is sharded as its leaf."""
     scalars = {name: jnp.asarray(value, float) for name, value in values.items()}
     matrices = tuple(routing[leaf.name] for leaf in leaves)
     arrays = [leaf.update for leaf in leaves]
-    return _run(arrays, scalars, matrices, rule, _plan(leaves, matrices))
+    plans = tuple((rule(name), _plan(leaves, matrices, name)) for name in ("cpu", "gpu", "tpu"))
+    return _run(arrays, scalars, matrices, plans)
 
 
-def _plan(leaves: Sequence[Leaf], matrices: Sequence[Matrix]) -> tuple[tuple[_Part, ...], ...]:
+def _plan(leaves: Sequence[Leaf], matrices: Sequence[Matrix], platform: str) -> _Rounds:
     """The rounds, and the parts of each."""
     mesh = sharding.mesh_of([leaf.update for leaf in leaves])
     lengths = [mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes)] if mesh else []
@@ -74,7 +82,9 @@ def _plan(leaves: Sequence[Leaf], matrices: Sequence[Matrix]) -> tuple[tuple[_Pa
     ]
     devices = math.prod(lengths)
     sizes = [math.prod(shape) * leaf.update.dtype.itemsize for leaf, *_, shape in pieces]
-    limit = max(LEAST_ROUND_BYTES * devices, sum(sizes) // _ROUNDS)
+    limit = LEAST_ROUND_BYTES * devices
+    if platform == "cpu" or devices > 1:
+        limit = max(limit, sum(sizes) // _ROUNDS)
     # On two mesh axes, a query and an output of one shape are often sharded in opposite ways, and
     # joining them would gather both. A path without its digits tells such leaves apart.
     by_role = sum(sizes) > limit and sum(length > 1 for length in lengths) > 1
@@ -101,40 +111,77 @@ def _goes_alone(array: jax.Array, matrix: Matrix, size: int) -> bool:
     return bool(batch) and (size >= LEAST_ROUND_BYTES or any(map(explicit.get, batch)))
 
 
-@functools.partial(jax.jit, static_argnames=("matrices", "rule", "rounds"))
+@functools.partial(jax.jit, static_argnames=("matrices", "plans"))
 def _run(
     arrays: Sequence[jax.Array],
     values: Values,
     matrices: tuple[Matrix, ...],
-    rule: Any,
-    rounds: tuple[tuple[_Part, ...], ...],
+    plans: tuple[tuple[Polar, _Rounds], ...],
 ) -> list[jax.Array]:
-    # Rounds of one shape share their tracing and lowering.
-    iterate = jax.jit(lambda stack, values: rule(stack, **values))
+    cpu, gpu, tpu = (functools.partial(_on_platform, *plan, matrices) for plan in plans)
+    return jax.lax.platform_dependent(arrays, values, cpu=cpu, tpu=tpu, default=gpu)
 
-    def in_rounds(arrays: Sequence[jax.Array], values: Values) -> list[jax.Array]:
-        cuts = list(map(layouts.cut, arrays, matrices))
-        pieces = [
-            p for x, m in zip(arrays, matrices, strict=True) for p in layouts.pieces(m, x.shape)
-        ]
-        results, never = list(itertools.chain(*cuts)), None
-        for parts in rounds:
-            for indices, is_alone in parts:
-                stacks = [
-                    layouts.to_stack(_after(never, results[i]), pieces[i][0]) for i in indices
-                ]
-                done = (_alone if is_alone else _joined)(stacks, values, iterate)
-                for i, stack in zip(indices, done, strict=True):
-                    results[i] = layouts.from_stack(stack, *pieces[i])
-            if parts is not rounds[-1]:
-                never = _false_once_ready(done[-1])
-        rest = iter(results)
-        return [
-            layouts.join([next(rest) for _ in cut], matrix, array.shape)
-            for cut, matrix, array in zip(cuts, matrices, arrays, strict=True)
-        ]
 
-    return sharding.with_free_layout(in_rounds, arrays)(arrays, values)
+def _on_platform(
+    rule: Polar,
+    rounds: _Rounds,
+    matrices: Sequence[Matrix],
+    arrays: Sequence[jax.Array],
+    values: Values,
+) -> list[jax.Array]:
+    def run(arrays: Sequence[jax.Array], values: Values, narrows: bool = False) -> list[jax.Array]:
+        # Rounds of one shape share their tracing and lowering.
+        @jax.jit
+        def iterate(stack: jax.Array, values: Values) -> jax.Array:
+            result = rule(stack, **values)
+            return result.astype(rule.result_dtype(stack.dtype)) if narrows else result
+
+        in_rounds = functools.partial(_in_rounds, iterate, rule.platform, rounds, matrices)
+        results = sharding.with_free_layout(in_rounds, arrays)(arrays, values)
+        return [result.astype(x.dtype) for result, x in zip(results, arrays, strict=True)]
+
+    if not sharding.mesh_of(arrays) or all(rule.result_dtype(x.dtype) == x.dtype for x in arrays):
+        return run(arrays, values)
+    # Derivatives travel as they are, since they may lie outside float16's range.
+    narrowed = jax.custom_jvp(lambda arrays, values: run(arrays, values, narrows=True))
+    narrowed.defjvp(functools.partial(jax.jvp, run))
+    return narrowed(arrays, values)
+
+
+# Leaves of one shape share their tracing, on all platforms.
+_to_stack = jax.jit(layouts.to_stack, static_argnums=1, inline=True)
+_from_stack = jax.jit(layouts.from_stack, static_argnums=(1, 2), inline=True)
+
+
+def _in_rounds(
+    iterate: Iterate,
+    platform: str,
+    rounds: _Rounds,
+    matrices: Sequence[Matrix],
+    arrays: Sequence[jax.Array],
+    values: Values,
+) -> list[jax.Array]:
+    cuts = list(map(layouts.cut, arrays, matrices))
+    pieces = [p for x, m in zip(arrays, matrices, strict=True) for p in layouts.pieces(m, x.shape)]
+    results, never = list(itertools.chain(*cuts)), None
+    for parts in rounds:
+        for indices, is_alone in parts:
+            stacks = [_to_stack(_after(never, results[i]), pieces[i][0]) for i in indices]
+            joined = (_alone if is_alone else _joined)(stacks, values, iterate)
+            if parts is not rounds[-1] and platform != "cpu" and sharding.mesh_of(joined):
+                # Left to itself, the scheduler would start every exchange at once.
+                joined, never = jax.lax.optimization_barrier((joined, False))
+            sizes = list(map(len, stacks))
+            done = jax.lax.split(joined, [*sizes, len(joined) - sum(sizes)])[:-1]
+            for i, stack in zip(indices, done, strict=True):
+                results[i] = _from_stack(stack, *pieces[i])
+        if parts is not rounds[-1] and platform == "cpu":
+            never = _false_once_ready(done[-1])
+    rest = iter(results)
+    return [
+        layouts.join([next(rest) for _ in cut], matrix, array.shape)
+        for cut, matrix, array in zip(cuts, matrices, arrays, strict=True)
+    ]
 
 
 def _false_once_ready(stack: jax.Array) -> jax.Array:
@@ -155,12 +202,12 @@ def _after(never: jax.Array | None, array: jax.Array) -> jax.Array:
     return waiting if jax.typeof(waiting) == jax.typeof(array) else array
 
 
-def _joined(stacks: list[jax.Array], values: Values, iterate: Iterate) -> Sequence[jax.Array]:
-    """Joins stacks of one shape, so that there is one exchange in and one out for all of them."""
+def _joined(stacks: list[jax.Array], values: Values, iterate: Iterate) -> jax.Array:
+    """Joins stacks of one shape, so that they share their exchanges. The result is padded."""
     sizes = [len(stack) for stack in stacks]
     mesh = sharding.mesh_of(stacks)
     if mesh is None:
-        return jax.lax.split(iterate(jnp.concatenate(stacks), values), sizes)
+        return iterate(jnp.concatenate(stacks), values)
 
     axes = _axes_to_use(mesh, sum(sizes))
     padding = -sum(sizes) % math.prod(mesh.shape[axis] for axis in axes)
@@ -173,14 +220,14 @@ def _joined(stacks: list[jax.Array], values: Values, iterate: Iterate) -> Sequen
     done = _on_devices(iterate, mesh, PartitionSpec(axes or None))(joined, values)
     for stage in stages[::-1]:
         done = sharding.constrain(done, mesh, stage)
-    return jax.lax.split(done, [*sizes, padding])[:-1]
+    return done
 
 
-def _alone(stacks: list[jax.Array], values: Values, iterate: Iterate) -> Sequence[jax.Array]:
+def _alone(stacks: list[jax.Array], values: Values, iterate: Iterate) -> jax.Array:
     """Gives the stack an axis for each mesh axis, so that a share that is in place stays there."""
     (stack,), mesh = stacks, sharding.mesh_of(stacks)
     if mesh is None:
-        return [iterate(stack, values)]
+        return iterate(stack, values)
 
     count, *sides = stack.shape
     axes = _axes_to_use(mesh, count)[::-1]
@@ -203,7 +250,7 @@ def _alone(stacks: list[jax.Array], values: Values, iterate: Iterate) -> Sequenc
     done = _on_devices(on_share, mesh, PartitionSpec(*axes))(dealt, values)
     for stage in stages[::-1]:
         done = sharding.constrain(_fence(done), mesh, stage)
-    return [done.reshape(padded.shape)[:, : count // runs].reshape(stack.shape)]
+    return done.reshape(padded.shape)[:, : count // runs].reshape(stack.shape)
 
 
 def _fence(array: jax.Array) -> jax.Array:

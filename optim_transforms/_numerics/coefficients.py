@@ -67,7 +67,7 @@ def zolotarev(poles: int = 2, lower: float = 1e-3) -> Rational:
 
     It is the odd rational function with that many poles that is nearest to 1 on [lower, 1]. It
     takes one matrix inverse for each pole in place of the iteration, which on a CPU is about twice
-    as fast. Every product needs full precision, so on a GPU or TPU it may be the slower.
+    as fast. The inverses need full precision, and many small kernels on a GPU or TPU.
 
     | `poles` | Sends [0.001, 1] to |
     |---|---|

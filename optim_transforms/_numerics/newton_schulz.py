@@ -1,10 +1,8 @@
-"""The Newton-Schulz iteration, on wide matrices of norm at most 1.
+"""The Newton-Schulz iteration in full precision, on matrices of norm at most 1.
 
 Each row (a, b, c) of a table sets A = XXᵀ and X ← aX + (bA + cA²)X. The rows are a loop, not
 repeated code, because XLA compiles the iteration again for each shape.
 """
-
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,51 +10,29 @@ import numpy as np
 
 from optim_transforms._numerics import products
 from optim_transforms._numerics.coefficients import Table
-from optim_transforms._numerics.products import Bands, Product, adjoint, from_bands, full, symmetric
+from optim_transforms._numerics.products import Bands, from_bands, full, symmetric
 
 # Errors in the Gram matrix grow by the product of the rows' a². The default table reaches 2.4e5.
 _MOST_GROWTH = 3e5
 # The product of the rows' a up to which Q may be treated as symmetric: two default rows.
 _SMALL_GAIN = 12
 # The Gram form saves work on matrices that are at least this many times as wide as they are tall.
-_GRAM_ASPECT = 1.5
+GRAM_ASPECT = 1.5
 
 
 def with_least_work(x: jax.Array, table: Table) -> jax.Array:
-    """For CPUs. It needs full precision: the Gram form diverges with short operands."""
+    """The iteration, on the Gram matrix alone where that saves work."""
 
     def step(x: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
         return full(from_bands(_polynomial(products.gram(x), row)), x), None
 
-    if x.shape[-1] <= _GRAM_ASPECT * x.shape[-2]:
+    if x.shape[-2] > x.shape[-1]:
+        return with_least_work(x.mT, table).mT
+    if x.shape[-1] <= GRAM_ASPECT * x.shape[-2]:
         return jax.lax.scan(step, x, jnp.asarray(table, x.dtype))[0]
     for rows in _between_restarts(table):
         x = full(from_bands(_gram_form(products.gram(x), rows)), x)
     return x
-
-
-def plain(x: jax.Array, table: Table, fast_product: Product) -> jax.Array:
-    """For accelerators. Float32 takes `fast_product`, and X stays float32."""
-    product = fast_product if x.dtype == jnp.float32 else full
-
-    def step(x: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
-        (a, b, c), gram = row, product(x, adjoint(x))
-        return a * x + product(b * gram + c * product(gram, gram), x), None
-
-    return jax.lax.scan(step, x, jnp.asarray(table, x.dtype))[0]
-
-
-@functools.cache
-def suits_float16(table: Table) -> bool:
-    """Whether every operand stays clear of float16's overflow, and of its subnormals."""
-    x, peaks = np.geomspace(1e-6, 1, 10_000), []
-    with np.errstate(all="ignore"):
-        for a, b, c in table:
-            bend = b * x**2 + c * x**4
-            peaks += [np.abs(operand).max() for operand in (x, x**2, bend) if operand.any()]
-            x = (a + bend) * x
-    limit = float(np.finfo(np.float16).max) / products.FLOAT16_SHIFT / 2
-    return all(1 / 16 <= peak <= limit for peak in peaks)
 
 
 def _between_restarts(table: Table) -> list[Table]:

@@ -1,52 +1,71 @@
 """Moves the singular values of a stack of matrices towards 1, with a path for each platform."""
 
-import functools
+import dataclasses
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optim_transforms._numerics import elementwise, newton_schulz, products, rational
+from optim_transforms._numerics import elementwise, half_newton_schulz, newton_schulz, rational
 from optim_transforms._numerics.coefficients import Coefficients, Rational
+from optim_transforms._numerics.half_products import Half
 
 Method = Callable[[jax.Array], jax.Array]
 
+_DEFAULT_DTYPES = {"cpu": jnp.float32, "gpu": jnp.float16, "tpu": jnp.bfloat16}
 # How much of a stack is worked on at once. An accelerator wants large products, and needs a few
 # times this much for their results. A CPU is fastest on one matrix at a time, which stays in its
 # cache, except that the many tiny steps of a small inverse are best shared.
-CPU_PIECE_BYTES, ACCELERATOR_PIECE_BYTES = 4 * 2**20, 64 * 2**20
+CPU_PIECE_BYTES, ACCELERATOR_PIECE_BYTES = 4 * 2**20, 32 * 2**20
 _SMALL_MATRIX_BYTES = 2**19
 
 
-def polar_factors(
-    stack: jax.Array, least_norm: jax.Array | None, coefficients: Coefficients
-) -> jax.Array:
-    """Divides each matrix by its norm, or by `least_norm` if that is more, and then lifts it."""
-    if isinstance(coefficients, Rational):
+@dataclasses.dataclass(frozen=True)
+class Polar:
+    """Orthogonalizes on one platform: "cpu", "gpu" or "tpu". Equal ones share their compilation."""
+
+    coefficients: Coefficients
+    matmul_dtype: np.dtype | None
+    platform: str
+
+    def __call__(self, stack: jax.Array, least_norm: jax.Array | None = None) -> jax.Array:
+        """Divides each matrix by its norm, or by `least_norm` if that is more, and lifts it."""
+        return in_pieces(
+            lambda x: self._lift(_normalized(x, least_norm)), stack, self._piece_bytes(stack)
+        )
+
+    def result_dtype(self, dtype: np.dtype) -> np.dtype:
+        """The narrowest dtype that loses little of the results for matrices of `dtype`."""
+        return dtype if (half := self._half(dtype)) is None else np.dtype(half.dtype)
+
+    def _half(self, dtype: np.dtype) -> Half | None:
+        wanted = _DEFAULT_DTYPES[self.platform] if self.matmul_dtype is None else self.matmul_dtype
+        if dtype != jnp.float32 or wanted == jnp.float32:
+            return None
+        if wanted == jnp.bfloat16:
+            return Half(jnp.bfloat16)
+        function = self.coefficients
+        if not (isinstance(function, Rational) or half_newton_schulz.suits_float16(function)):
+            return None
+        precision = jax.lax.Precision.HIGH if self.platform == "tpu" else jax.lax.Precision.DEFAULT
+        return Half(jnp.float16, precision=precision)
+
+    def _lift(self, x: jax.Array) -> jax.Array:
+        half = self._half(x.dtype)
+        if isinstance(self.coefficients, Rational):
+            base = rational.ON_CPU if self.platform == "cpu" else rational.ON_ACCELERATOR
+            return rational.apply(x, self.coefficients, base, half)
+        if half is None:
+            return newton_schulz.with_least_work(x, self.coefficients)
+        return half_newton_schulz.iterate(x, self.coefficients, half)
+
+    def _piece_bytes(self, stack: jax.Array) -> int:
+        if self.platform != "cpu":
+            return ACCELERATOR_PIECE_BYTES
         is_small = stack.size // len(stack) * stack.dtype.itemsize <= _SMALL_MATRIX_BYTES
-        cpu_bytes = CPU_PIECE_BYTES if is_small else 0
-        cpu, gpu, tpu = (
-            functools.partial(rational.apply, function=coefficients, base=base)
-            for base in (rational.ON_CPU, rational.ON_ACCELERATOR, rational.ON_ACCELERATOR)
-        )
-    else:
-        cpu_bytes = 0
-        on_gpu = products.float16 if newton_schulz.suits_float16(coefficients) else products.full
-        cpu = functools.partial(newton_schulz.with_least_work, table=coefficients)
-        gpu, tpu = (
-            functools.partial(newton_schulz.plain, table=coefficients, fast_product=product)
-            for product in (on_gpu, products.three_pass)
-        )
-
-    def path(method: Method, piece_bytes: int) -> Callable[[], jax.Array]:
-        return lambda: in_pieces(lambda x: _normalized(method, x, least_norm), stack, piece_bytes)
-
-    return jax.lax.platform_dependent(
-        cpu=path(cpu, cpu_bytes),
-        tpu=path(tpu, ACCELERATOR_PIECE_BYTES),
-        default=path(gpu, ACCELERATOR_PIECE_BYTES),
-    )
+        return CPU_PIECE_BYTES if is_small and isinstance(self.coefficients, Rational) else 0
 
 
 def in_pieces(method: Method, stack: jax.Array, piece_bytes: int) -> jax.Array:
@@ -68,11 +87,9 @@ def in_pieces(method: Method, stack: jax.Array, piece_bytes: int) -> jax.Array:
     return jax.lax.fori_loop(0, pieces, replace, stack)
 
 
-def _normalized(method: Method, x: jax.Array, least_norm: jax.Array | None) -> jax.Array:
-    """`method` on `x`, which for the call has a norm of 1 and is wide."""
+def _normalized(x: jax.Array, least_norm: jax.Array | None) -> jax.Array:
     x, peak = elementwise.unit_peak(x, (-2, -1))
     norm = elementwise.root(jnp.sum(elementwise.abs_square(x), (-2, -1), keepdims=True))
     if least_norm is not None:
         norm = jnp.maximum(norm, elementwise.divide(least_norm.astype(peak.dtype), peak))
-    x = elementwise.divide(x, norm)
-    return method(x.mT).mT if x.shape[-2] > x.shape[-1] else method(x)
+    return elementwise.divide(x, norm)

@@ -1,18 +1,14 @@
-"""Products of stacks of matrices. Each states its precision, since accelerators default to less."""
+"""Products of stacks of matrices in full precision, which is not an accelerator's default."""
 
 import itertools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-Product = Callable[[jax.Array, jax.Array], jax.Array]
 Bands = list[jax.Array]
 
 # A symmetric product is cut into at most this many tiles a side, each at least this large.
 _MOST_BANDS, _LEAST_BAND = 4, 128
-# It keeps small entries off float16's subnormals.
-FLOAT16_SHIFT = 2.0**8
 
 
 def adjoint(x: jax.Array) -> jax.Array:
@@ -60,20 +56,3 @@ def symmetric(left: Bands, right: Bands) -> Bands:
 def gram(x: jax.Array) -> Bands:
     """XXᵀ."""
     return symmetric(bands := to_bands(x), bands)
-
-
-def float16(left: jax.Array, right: jax.Array) -> jax.Array:
-    """For GPUs: float16 operands, summed in float32.
-
-    bfloat16 would be as fast, but its errors reach 3% with the default table and 10% with Polar
-    Express. The iteration needs little range.
-    """
-    operands = ((FLOAT16_SHIFT * x).astype(jnp.float16) for x in (left, right))
-    precision = jax.lax.Precision.DEFAULT
-    shifted = jnp.matmul(*operands, precision=precision, preferred_element_type=jnp.float32)
-    return shifted / FLOAT16_SHIFT**2
-
-
-def three_pass(left: jax.Array, right: jax.Array) -> jax.Array:
-    """For TPUs, which have no float16: each operand as the sum of two bfloat16 parts."""
-    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGH)

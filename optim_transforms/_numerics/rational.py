@@ -6,6 +6,7 @@ number in its error.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +15,12 @@ import jax.numpy as jnp
 
 from optim_transforms._numerics import products
 from optim_transforms._numerics.coefficients import Rational
+from optim_transforms._numerics.half_products import Half, diagonal_and_rest, scale_short_side
 from optim_transforms._numerics.products import adjoint, full
+
+# The slope at 0 up to which one pass of float16 serves. One pole has 404. Two have 933, and in one
+# pass they would be off by 10% at rank 1.
+_MOST_GAIN_IN_ONE_PASS = 500
 
 
 class Base(NamedTuple):
@@ -50,19 +56,31 @@ def _by_cholesky(a: jax.Array) -> jax.Array:
 ON_CPU, ON_ACCELERATOR = Base(8, _by_elimination), Base(128, _by_cholesky)
 
 
-def apply(x: jax.Array, function: Rational, base: Base) -> jax.Array:
-    """`function` of the singular values of wide matrices of norm at most 1."""
-    direct = functools.partial(_apply, function=function, base=base)
-    if jax.__version_info__ >= (0, 8, 2) or x.dtype != jnp.float32:
-        return direct(x)
-    # That XLA gives float32 products to XNNPACK, and these then race to wrong results.
-    return jax.lax.platform_dependent(
-        x, cpu=lambda x: direct(x.astype(jnp.complex64)).real, default=direct
-    )
+def apply(x: jax.Array, function: Rational, base: Base, half: Half | None = None) -> jax.Array:
+    """`function` of the singular values of matrices of norm at most 1.
+
+    `half` is for the two products with X. The inverses always have full precision.
+    """
+    if base is ON_CPU and x.dtype == jnp.float32 and jax.__version_info__ < (0, 8, 2):
+        # That XLA gives float32 products to XNNPACK, and these then race to wrong results.
+        return apply(x.astype(jnp.complex64), function, base).real
+    if half is None:
+        if x.shape[-2] > x.shape[-1]:
+            return apply(x.mT, function, base).mT
+        return full(_multiplier(products.from_bands(products.gram(x)), function, base), x)
+
+    gain = function.constant + sum(map(operator.truediv, function.weights, function.poles))
+    if half.dtype == jnp.bfloat16 or gain > _MOST_GAIN_IN_ONE_PASS:
+        half = half.split()
+    # At a low rank the diagonal is near `gain`. It must meet the exact X, or it would lift the
+    # rounding of X to full size.
+    diagonal, rest = diagonal_and_rest(_multiplier(half.gram(x), function, base))
+    return scale_short_side(diagonal, x) + gain * half.on_short_side(rest / gain, x)
 
 
-def _apply(x: jax.Array, function: Rational, base: Base) -> jax.Array:
-    gram = products.from_bands(products.gram(x))
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)  # A GPU and a TPU share a trace.
+def _multiplier(gram: jax.Array, function: Rational, base: Base) -> jax.Array:
+    """aI + Σ wⱼ (gram + pⱼI)⁻¹."""
     size, identity = gram.shape[-1], products.identity_like(gram)
     terms = zip(function.poles, function.weights, strict=True)
     shifted = jnp.stack([(gram + pole * identity) / weight for pole, weight in terms])
@@ -74,7 +92,7 @@ def _apply(x: jax.Array, function: Rational, base: Base) -> jax.Array:
         top = _over_poles(first, first) + _over_poles(corner, corner)
         below = _over_poles(second, corner)
         total = jnp.block([[top, adjoint(below)], [below, _over_poles(second, second)]])
-    return full(function.constant * identity + total[..., :size, :size], x)
+    return function.constant * identity + total[..., :size, :size]
 
 
 def _over_poles(left: jax.Array, right: jax.Array) -> jax.Array:

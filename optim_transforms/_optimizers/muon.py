@@ -34,6 +34,7 @@ def muon(
     mu_dtype: DType | None = None,
     cautious: bool = False,
     layout: str | None = None,
+    matmul_dtype: DType | None = None,
 ) -> Transformation:
     """Muon: momentum, orthogonalized, for the hidden matrices; another optimizer for the rest.
 
@@ -55,6 +56,7 @@ def muon(
         mu_dtype: The dtype of M, and of the default fallback's first moment.
         cautious: Decay only the entries that the step shrinks anyway, as `add_decayed_weights` can.
         layout: `"pytorch"` or `"maxtext"`, if the tree has that framework's names and axes.
+        matmul_dtype: As for `orthogonalize`. By default a GPU or TPU multiplies in 16 bits.
 
     Examples:
         >>> params = {"kernel": jnp.zeros((25, 25)), "bias": jnp.zeros(25)}
@@ -71,6 +73,7 @@ def muon(
         lambda found: [matrix_scaling.scale_by_shape(found, factor)],
         decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
+        matmul_dtype=matmul_dtype,
         matrices=matrices,
         layout=layout,
         fallback=_fallback(fallback, learning_rate, mu_dtype),
@@ -92,6 +95,7 @@ def adamuon(
     nu_dtype: DType | None = None,
     cautious: bool = False,
     layout: str | None = None,
+    matmul_dtype: DType | None = None,
 ) -> Transformation:
     """AdaMuon: `muon` with a second moment for each entry of the orthogonalized update.
 
@@ -121,6 +125,7 @@ def adamuon(
         lambda found: [by_entry, matrix_scaling.scale_to_adam_rms(found)],
         decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
+        matmul_dtype=matmul_dtype,
         matrices=matrices,
         layout=layout,
         fallback=_fallback(fallback, learning_rate, mu_dtype, nu_dtype),
@@ -141,6 +146,7 @@ def normuon(
     eps: ScalarOrSchedule = 1e-8,
     cautious: bool = False,
     layout: str | None = None,
+    matmul_dtype: DType | None = None,
 ) -> Transformation:
     """NorMuon: `muon` with one second moment for each output neuron, at almost no extra memory.
 
@@ -170,6 +176,7 @@ def normuon(
         by_neuron,
         decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
+        matmul_dtype=matmul_dtype,
         matrices=matrices,
         layout=layout,
         fallback=_fallback(fallback, learning_rate, mu_dtype),
@@ -183,16 +190,18 @@ def _muon_family(
     *,
     decay: Transformation,
     coefficients: Any,
+    matmul_dtype: DType | None,
     matrices: Routing | None,
     layout: str | None,
     fallback: AnyTransformation,
 ) -> Transformation:
     rate, function = setting("learning_rate", learning_rate), checked("coefficients", coefficients)
+    dtype = checks.matmul_dtype(matmul_dtype)
 
     def for_matrices(found: Routing) -> Transformation:
         return optax.chain(
             before,
-            orthogonalize_routed(lambda _: found, function),
+            orthogonalize_routed(lambda _: found, function, dtype),
             *after(found),
             decay,
             scale_by_rate(rate),

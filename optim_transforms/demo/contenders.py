@@ -10,7 +10,9 @@ from optim_transforms._core.types import AnyTransformation, ScalarOrSchedule, Sc
 from optim_transforms.demo.training import Contender
 
 
-def recommended(schedule: Schedule, momentum: ScalarOrSchedule) -> AnyTransformation:
+def recommended(
+    schedule: Schedule, momentum: ScalarOrSchedule, **options: Any
+) -> AnyTransformation:
     """The recipe that wins the race, and that docs/training.md recommends."""
     return ot.normuon(
         schedule,
@@ -18,6 +20,7 @@ def recommended(schedule: Schedule, momentum: ScalarOrSchedule) -> AnyTransforma
         weight_decay=0.2,
         coefficients=ot.zolotarev(1),
         fallback=ot.adam(schedule, b1=0.6, b2=0.95),
+        **options,
     )
 
 

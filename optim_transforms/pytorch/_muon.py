@@ -35,7 +35,7 @@ def muon(
     capturable: bool = False,
     differentiable: bool = False,
 ) -> Transformation:
-    """`torch.optim.Muon`, less the error of its bfloat16 iteration.
+    """`torch.optim.Muon`, with the products of `orthogonalize` in place of its bfloat16 ones.
 
     As in PyTorch there is no fallback: every leaf of rank 2 is a matrix, and a leaf that is no
     matrix is refused, so give those to another optimizer with `optax.partition`. The axes are those

@@ -1,5 +1,7 @@
 """Muon's rounds: the same numbers as in one round, in a bounded share of Optax's memory."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ import optim_transforms as ot
 from benchmarks.layouts import LAYOUTS, Model, compile_step, optax_muon
 from optim_transforms._engine import distribution
 from tests import references as ref
-from tests.helpers import grid, normal
+from tests.helpers import grid, normal, relative_error
 
 EVERY_MATRIX = {"*": ot.Matrix((-2,), (-1,))}
 # One row needs the memory of five, and is quicker to compile.
@@ -124,3 +126,37 @@ def test_a_stack_that_is_dealt_out_does_not_move(kind, side):
         name: jax.ShapeDtypeStruct((8, side, side), "float32", sharding=place) for name in "ab"
     }
     assert compile_step(ot.muon(0.1, matrices=EVERY_MATRIX), params).collectives == 0
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_results_travel_back_in_16_bits_and_their_derivatives_do_not(kind):
+    tx = ot.orthogonalize(coefficients=ROW, matmul_dtype=jnp.float16)
+    grads = [normal(seed, 16, 8) for seed in range(8)]
+    sharded = jax.device_put(grads, NamedSharding(grid(kind), P(("x", "y"))))
+    update = jax.jit(lambda grads: tx.update(grads, tx.init(grads))[0])
+    compiled = update.lower(sharded).compile()
+    chex.assert_trees_all_close(jax.device_get(compiled(sharded)), expected(grads), atol=2e-3)
+    moved = re.findall(r"= \(*(\w+)\[.* all-(?:to-all|gather)\(", compiled.as_text())
+    assert moved == ["f32"] * (len(moved) // 2) + ["f16"] * max(len(moved) // 2, 1)
+
+    slopes = jax.jit(lambda gs: jax.vjp(update, gs)[1]([1e-12 * jnp.sin(g) for g in gs]))
+    assert relative_error(slopes(sharded), slopes(grads)) < 1e-3
+
+
+@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit], ids=str)
+def test_an_accelerators_rounds_give_the_right_numbers_and_slopes(tiny_rounds, monkeypatch, kind):
+    grads = {name: g for name, g in random().items() if name in ("a0", "b", "few")}
+    right, sharded = expected(grads), grads
+    if kind is not None:
+        sharded = jax.device_put(grads, {n: NamedSharding(grid(kind), SPECS[n]) for n in grads})
+
+    def step(grads):
+        updates, pull = jax.vjp(lift, grads)
+        return updates, pull(grads)[0]
+
+    slopes = jax.device_get(jax.jit(step)(grads)[1])
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, default, **_: default(*xs))
+    jax.clear_caches()
+    actual = jax.device_get(jax.jit(step)(sharded))
+    jax.clear_caches()
+    chex.assert_trees_all_close(actual, (right, slopes), atol=2e-2)

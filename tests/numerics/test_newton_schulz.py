@@ -1,21 +1,18 @@
-"""The Newton-Schulz iteration on each platform's path, its tables, and the layouts of matrices."""
-
-import re
+"""The Newton-Schulz iteration in full precision, its tables, and the layouts of matrices."""
 
 import chex
 import hypothesis
 import jax
-import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 import optim_transforms as ot
-from optim_transforms._numerics import newton_schulz, polar, products
+from optim_transforms._numerics import polar
 from tests import references as ref
 from tests.helpers import constant, first_update, normal
-from tests.numerics.spectra import error_on_ones, worst_error
+from tests.spectra import error_on_ones, worst_error
 
 TABLES = {"jordan": tuple(ref.JORDAN), "polar_express": ot.polar_express()}
 
@@ -29,43 +26,9 @@ def test_float32_is_close_to_float64(shape, table):
     assert error_on_ones(lift, shape, ref.polynomial(table)) < 1.5e-2
 
 
-def three_passes(left, right):
-    """What a TPU makes of `Precision.HIGH`."""
-
-    def parts(x):
-        high = jax.lax.reduce_precision(x, 8, 7)
-        return high, jax.lax.reduce_precision(x - high, 8, 7)
-
-    (left_high, left_low), (right_high, right_low) = parts(left), parts(right)
-    return left_high @ right_high + left_high @ right_low + left_low @ right_high
-
-
-@pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
-@pytest.mark.parametrize("shape", [(16, 64), (256, 256), (256, 1024)])
-@pytest.mark.parametrize("product", [products.float16, three_passes], ids=["gpu", "tpu"])
-def test_the_accelerators_arithmetic_is_close_to_float64(product, shape, table):
-    iterate = jax.jit(lambda g: newton_schulz.plain(g / jnp.linalg.norm(g), table, product))
-    assert worst_error(iterate, shape, ref.polynomial(table)) < 2e-2
-
-
 def test_a_long_table_restarts_and_converges():
     tx, g = ot.orthogonalize(coefficients=ot.polar_express(10)), normal(0, 32, 128)
     np.testing.assert_allclose(np.linalg.svd(first_update(tx, g, g))[1], 1, atol=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("platform", "operand", "precision"),
-    [("cpu", "f32", "HIGHEST"), ("cuda", "f16", "DEFAULT"), ("tpu", "f32", "HIGH")],
-)
-def test_each_platform_gets_its_path_with_every_precision_stated(platform, operand, precision):
-    tx, g = ot.orthogonalize(), jnp.ones((8, 32))
-    with jax.default_matmul_precision("bfloat16" if platform == "cpu" else "highest"):
-        exported = jax.export.export(jax.jit(tx.update), platforms=[platform])(g, tx.init(g))
-    found = re.findall(r"stablehlo.dot_general.*", exported.mlir_module())
-    assert found
-    for product in found:
-        assert re.findall(r"x(b?f\d+)>", product) == [operand, operand, "f32"]
-        assert set(re.findall(r"HIGHEST|HIGH|DEFAULT", product) or ["DEFAULT"]) == {precision}
 
 
 def test_polar_express_is_derived_right():
@@ -124,21 +87,6 @@ def test_the_iteration_is_traced_once_for_each_shape():
         return jax.jit(tx.update).lower(params, tx.init(params)).as_text().count("dot_general")
 
     assert count(12) == count(2)
-
-
-@pytest.mark.parametrize(
-    "table", [[(100.0, 0, 0), (0.01, 0, 0)], [(1e-6, 0, 0), (1e6, -1e17, 0)], [(1.0, 5000, -5000)]]
-)
-def test_a_table_that_leaves_float16s_range_gets_float32_on_a_gpu(table):
-    tx, g = ot.orthogonalize(coefficients=table), jnp.ones((8, 32))
-    exported = jax.export.export(jax.jit(tx.update), platforms=["cuda"])(g, tx.init(g))
-    found = re.findall(r"stablehlo.dot_general.*", exported.mlir_module())
-    assert found
-    assert all("HIGHEST" in product and "f16" not in product for product in found)
-
-
-def test_the_usual_tables_suit_float16():
-    assert all(map(newton_schulz.suits_float16, [*TABLES.values(), ot.polar_express(12)]))
 
 
 @pytest.mark.parametrize("most", [0, 2, 3, 7, 9])

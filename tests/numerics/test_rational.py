@@ -1,10 +1,8 @@
 """Zolotarev's function, and the inverses that apply it."""
 
 import functools
-import re
 
 import jax
-import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ import optim_transforms as ot
 from optim_transforms._numerics import rational
 from tests import references as ref
 from tests.helpers import first_update, normal, relative_error
-from tests.numerics.spectra import error_on_ones, worst_error
+from tests.spectra import error_on_ones, worst_error
 
 # The constant, the weights and the poles for lower = 1e-3, and the image of [1e-3, 1].
 PUBLISHED = {
@@ -88,15 +86,9 @@ def test_scale_zero_nan_and_the_derivative_through_the_halving(x64):
     assert np.sum(slopes[0] * nudge) == pytest.approx(difference, rel=1e-5)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_every_product_has_full_precision_and_a_cpu_gets_no_lapack(platform):
+def test_a_cpu_gets_no_lapack():
     tx, g = ot.orthogonalize(coefficients=ot.zolotarev()), jnp.ones((130, 140))
-    with jax.default_matmul_precision("bfloat16"):
-        exported = jax.export.export(jax.jit(tx.update), platforms=[platform])(g, tx.init(g))
-    products = re.findall(r"stablehlo.dot_general.*", exported.mlir_module())
-    assert products
-    assert all("[HIGHEST, HIGHEST]" in product for product in products)
-    assert "lapack" not in exported.mlir_module()
+    assert "lapack" not in jax.jit(tx.update).lower(g, tx.init(g)).as_text()
 
 
 @pytest.mark.parametrize(

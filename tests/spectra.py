@@ -2,7 +2,6 @@
 
 import functools
 
-import jax.numpy as jnp
 import numpy as np
 
 from tests.helpers import relative_error
@@ -21,15 +20,18 @@ def bases(shape):
     return [np.linalg.qr(rng.standard_normal((side, min(shape))))[0] for side in shape]
 
 
-def worst_error(lift, shape, function):
+def matrix(shape, spectrum, function=lambda s: s):
+    """In float64, with `function` of the normalized singular values."""
+    (u, v), s = bases(shape), SPECTRA[spectrum](min(shape))
+    return (u[:, : len(s)] * function(s / np.linalg.norm(s))) @ v[:, : len(s)].T
+
+
+def worst_error(lift, shape, function, scales=(1,)):
     """Of float32 `lift`, from `function` of the normalized singular values in float64."""
-    u, v = bases(shape)
     errors = []
-    for spectrum in SPECTRA.values():
-        s = spectrum(min(shape))
-        u_, vt = u[:, : len(s)], v[:, : len(s)].T
-        actual = lift(jnp.asarray((u_ * s) @ vt, jnp.float32))
-        errors.append(relative_error(actual, (u_ * function(s / np.linalg.norm(s))) @ vt))
+    for spectrum in SPECTRA:
+        given, right = matrix(shape, spectrum), matrix(shape, spectrum, function)
+        errors += [relative_error(lift(np.float32(scale * given)), right) for scale in scales]
     return np.max(errors)
 
 

@@ -1,0 +1,105 @@
+"""Products of float32 matrices whose operands are rounded to 16 bits, and summed in float32."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from optim_transforms._core.types import DType
+from optim_transforms._numerics.products import full
+
+# A symmetric product skips its upper right quarter from this many rows. With fewer, the extra
+# kernels would cost an accelerator more than they save.
+LEAST_MIRRORED_ROWS = 4096
+# Float16 operands are multiplied by this, which keeps small entries off its subnormals.
+FLOAT16_SHIFT = 2.0**8
+
+
+@dataclasses.dataclass(frozen=True)
+class Half:
+    """A way to multiply.
+
+    Attributes:
+        dtype: float16 or bfloat16.
+        is_split: Whether an operand is the sum of two 16-bit parts. That takes three passes.
+        precision: What the device is told. A TPU would round float16 to bfloat16 by default.
+    """
+
+    dtype: DType
+    is_split: bool = False
+    precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
+
+    def split(self) -> "Half":
+        """The same format, in three passes."""
+        return dataclasses.replace(self, is_split=True)
+
+    def round(self, x: jax.Array) -> jax.Array:
+        """`x` as one pass sees it, in float32. XLA may drop a cast down and up, but not this."""
+        return jax.lax.reduce_precision(x, 8, jnp.finfo(self.dtype).nmant)
+
+    def product(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        """left @ right."""
+        result = _one_pass(self, left, right)
+        if not self.is_split:
+            return result
+        left_low, right_low = left - self.round(left), right - self.round(right)
+        return result + (_one_pass(self, left_low, right) + _one_pass(self, left, right_low))
+
+    def symmetric(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        """left @ right, where that is symmetric."""
+        if left.shape[-2] < LEAST_MIRRORED_ROWS:
+            return self.product(left, right)
+        half = left.shape[-2] // 2
+        corner = self.product(left[..., :half, :], right[..., :half])
+        below = self.product(left[..., half:, :], right)
+        return jnp.block([[corner, below[..., :half].mT], [below]])
+
+    def gram(self, x: jax.Array) -> jax.Array:
+        """The smaller of XXᵀ and XᵀX. It is exact for the rounded X, so it is never indefinite."""
+        x = x.mT if _is_tall(x) else x
+        if not self.is_split:
+            return self.symmetric(x, x.mT)
+        whole, low = dataclasses.replace(self, is_split=False), x - self.round(x)
+        cross = whole.product(low, x.mT)
+        return whole.gram(x) + (cross + cross.mT + whole.gram(low))
+
+    def on_short_side(self, square: jax.Array, x: jax.Array) -> jax.Array:
+        """square @ X, or the same on the columns of a tall X.
+
+        If X itself were transposed, a GPU's compiler would transpose the momentum and the weights.
+        """
+        return self.product(x, square.mT) if _is_tall(x) else self.product(square, x)
+
+
+def scale_short_side(diagonal: jax.Array, x: jax.Array) -> jax.Array:
+    """`on_short_side` for a diagonal matrix, which is given as a column."""
+    return (diagonal.mT if _is_tall(x) else diagonal) * x
+
+
+def diagonal_and_rest(square: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The diagonal, as a column, and the matrix without it."""
+    on_diagonal = jnp.broadcast_to(jnp.eye(square.shape[-1], dtype=bool), square.shape)
+    diagonal = jnp.sum(jnp.where(on_diagonal, square, 0), -1, keepdims=True)
+    return diagonal, jnp.where(on_diagonal, 0, square)
+
+
+def _is_tall(x: jax.Array) -> bool:
+    return x.shape[-2] > x.shape[-1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _one_pass(half: Half, left: jax.Array, right: jax.Array) -> jax.Array:
+    shift = FLOAT16_SHIFT if half.dtype == jnp.float16 else 1
+    operands = ((shift * half.round(x)).astype(half.dtype) for x in (left, right))
+    shifted = jnp.matmul(*operands, precision=half.precision, preferred_element_type=jnp.float32)
+    return shifted / shift**2
+
+
+@_one_pass.defjvp
+def _in_full_precision(
+    half: Half, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # The operands are known to lie in float16's range, and their derivatives are not.
+    left, right = map(half.round, primals)
+    return _one_pass(half, *primals), full(tangents[0], right) + full(left, tangents[1])
