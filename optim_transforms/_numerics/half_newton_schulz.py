@@ -45,7 +45,7 @@ def iterate(x: jax.Array, table: Table, half: Half) -> jax.Array:
 
 @functools.cache
 def suits_float16(table: Table) -> bool:
-    """Whether the result and every operand stay clear of float16's overflow, and of its subnormals."""
+    """Whether the result and each operand stay clear of float16's overflow and subnormals."""
     limit = float(np.finfo(np.float16).max) / FLOAT16_SHIFT / 2
     *values, result = _singular_values(table)
     with np.errstate(all="ignore"):
