@@ -8,9 +8,9 @@ import pytest
 
 import optim_transforms
 
-LAYERS = ["_core", "_numerics", "_routing", "_engine", "_blocks", "_optimizers"]
+LAYERS = ["_xla", "_core", "_numerics", "_schedules", "_routing", "_engine", "_blocks"]
+LAYERS += ["_optimizers", "_wrappers", "_inspect", "_transfer", "pytorch", "public", "demo"]
 HEIGHT = {layer: height for height, layer in enumerate(LAYERS)}
-HEIGHT |= {"_wrappers": 6, "_tools": 6, "pytorch": 7, "public": 8, "demo": 9}
 PACKAGE = Path(optim_transforms.__file__).parent
 
 
@@ -33,12 +33,12 @@ def imported_layers(source, package):
 @pytest.mark.parametrize(
     ("source", "layer"),
     [
-        ("from optim_transforms._tools.explain import explain", "_tools"),
-        ("from optim_transforms import _tools", "_tools"),
-        ("import optim_transforms._tools.explain as e", "_tools"),
-        ("from .._tools import explain", "_tools"),
-        ("def f():\n    from .. import _tools", "_tools"),
-        ("importlib.import_module('optim_transforms._tools')", "_tools"),
+        ("from optim_transforms._inspect.explain import explain", "_inspect"),
+        ("from optim_transforms import _inspect", "_inspect"),
+        ("import optim_transforms._inspect.explain as e", "_inspect"),
+        ("from .._inspect import explain", "_inspect"),
+        ("def f():\n    from .. import _inspect", "_inspect"),
+        ("importlib.import_module('optim_transforms._inspect')", "_inspect"),
         ("import optim_transforms as ot", "public"),
         ("from optim_transforms import adam", "public"),
     ],
@@ -62,5 +62,7 @@ def test_numerics_know_no_trees_and_no_meshes():
 
 
 def test_the_tests_mirror_the_layers():
-    for layer in HEIGHT.keys() - {"public"}:
-        assert list(Path(__file__).parent.glob(f"{layer.lstrip('_')}/test_*.py")), layer
+    for folder in (path.parent.relative_to(PACKAGE) for path in PACKAGE.glob("*/**/__init__.py")):
+        assert list(Path(__file__).parent.glob(f"{folder.as_posix().lstrip('_')}/test_*.py")), (
+            folder
+        )

@@ -1,1 +1,1 @@
-"""Transformations of one idea each, which work alone and in `optax.chain`."""
+"""The blocks that several methods share, and those that a user defines."""

@@ -17,7 +17,7 @@ from optim_transforms._core.types import (
     ScalarOrSchedule,
     Transformation,
 )
-from optim_transforms._engine import inner, leaves, notes, protocol
+from optim_transforms._engine import float32_chain, introspection, leaves, protocol
 from optim_transforms._numerics import elementwise
 
 
@@ -51,7 +51,7 @@ def parallel(merge: Callable[..., jax.Array], *branches: AnyTransformation) -> T
         return _merge(merge, outputs), states
 
     def init(params: PyTree) -> Any:
-        return notes.attach_to_each(OptimizerState, _init(branches, params), is_branch=True)
+        return introspection.attach_to_each(OptimizerState, _init(branches, params), is_branch=True)
 
     return protocol.transformation(init, update)
 
@@ -123,7 +123,7 @@ def _clipped(aligned: leaves.Aligned, *, keeps_infinity: bool) -> PyTree:
 
 
 def _init(branches: Sequence[AnyTransformation], params: PyTree) -> tuple[Any, ...]:
-    return inner.in_working_precision(*branches).init(params)
+    return float32_chain.chain_in_float32(*branches).init(params)
 
 
 def _update(
@@ -134,7 +134,7 @@ def _update(
     extra: dict[str, Any],
 ) -> tuple[list[PyTree], tuple[Any, ...]]:
     results = [
-        inner.alone(branch).update(updates, state, params, **extra)
+        float32_chain.in_float32(branch).update(updates, state, params, **extra)
         for branch, updates, state in zip(branches, inputs, states, strict=True)
     ]
     return [output for output, _ in results], tuple(state for _, state in results)

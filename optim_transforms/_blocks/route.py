@@ -7,8 +7,8 @@ import optax
 
 from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
-from optim_transforms._engine import inner, leaves, notes, protocol
-from optim_transforms._routing.find import Routing, finder
+from optim_transforms._engine import float32_chain, introspection, leaves, protocol
+from optim_transforms._routing.find_matrices import Routing, finder
 
 
 def route(
@@ -52,13 +52,16 @@ def route(
         checks.transformation("The result of on_matrices", block := on_matrices(dict(found)))
         names, _, structure = paths.flatten_with_names(tree)
         labels = structure.unflatten("matrices" if found.get(n) else "fallback" for n in names)
-        sides = {"matrices": inner.alone(block), "fallback": inner.alone(on_others)}
+        sides = {
+            "matrices": float32_chain.in_float32(block),
+            "fallback": float32_chain.in_float32(on_others),
+        }
         # Labels shaped like an Equinox module can be called, so they go in behind a function.
         return optax.partition(sides, lambda _: labels)
 
     def init(params: PyTree) -> Any:
         found = find(params)
-        return notes.attach(partition(params, found).init(params), routing=found)
+        return introspection.attach(partition(params, found).init(params), routing=found)
 
     def update(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]

@@ -32,7 +32,7 @@ FINITE = Domain("finite", math.isfinite)
 
 
 # The extra argument in which `grouped` tells a late group's blocks how many steps they have missed.
-MISSED = "_optim_transforms_missed_steps"
+STEP_OFFSET = "_optim_transforms_missed_steps"
 
 
 class Time(NamedTuple):
@@ -44,7 +44,7 @@ class Time(NamedTuple):
     @classmethod
     def of(cls, taken: Any, extra: Mapping[str, Any]) -> "Time":
         """The time in a call of `update` that got the arguments `extra`."""
-        return cls(taken, extra.get(MISSED))
+        return cls(taken, extra.get(STEP_OFFSET))
 
     @property
     def in_run(self) -> Any:

@@ -13,9 +13,10 @@ from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.settings import Setting, Time
 from optim_transforms._core.states import BlockState
 from optim_transforms._core.types import PyTree, Transformation
-from optim_transforms._engine import distribution, leaves, masks, notes, protocol, rule, storage
+from optim_transforms._engine import introspection, leaves, masks, protocol, rule, storage
 from optim_transforms._engine.declaration import Declaration, SharedScalar, Unit
 from optim_transforms._engine.leaves import Leaf
+from optim_transforms._optimizers.muon import sharding
 
 Result = tuple[jax.Array, dict[str, jax.Array]]
 GIVEN = ("param", "step", "key", "store")
@@ -26,7 +27,7 @@ def build(block: Declaration) -> Transformation:
     named = rule.keywords(block.rule)
     own = {*block.buffers, *block.settings}
     # A user's rule may have arguments of its own, with defaults.
-    wanted = named.keys() & {*own, *GIVEN} if block.is_foreign else set(named)
+    wanted = named.keys() & {*own, *GIVEN} if block.user_defined else set(named)
     for name, parameter in named.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             wanted = wanted - {name} | own
@@ -39,7 +40,7 @@ def build(block: Declaration) -> Transformation:
 
 
 def new_scalars(scalars: Mapping[str, SharedScalar], params: PyTree) -> tuple[Any, Any]:
-    """The first values of shared scalars, and the function for `Notes.scalars_after`."""
+    """The first values of shared scalars, and the function for `BlockInfo.scalars_after`."""
     dtype = dtypes.scalar_dtype(params) if scalars else None
 
     def after(time: Time) -> dict[str, jax.Array]:
@@ -80,7 +81,7 @@ def _init(block: Declaration, params: PyTree) -> Any:
         trees[name] = storage.drop_boxes(block, name, tree, params)
     scalars, scalars_after = new_scalars(block.scalars, params)
     squares = [name for name, buffer in block.buffers.items() if buffer.squares]
-    return notes.attach(
+    return introspection.attach(
         _pack(block, protocol.new_counter(), trees, scalars),
         scalars_after=scalars_after,
         statistics=(*block.statistics, *squares),
@@ -123,7 +124,7 @@ def _update(
 
     results: dict[int, Result]
     if block.unit is Unit.STACK:
-        outputs = distribution.map_stacks(block.rule, list(chosen.values()), routing, values)
+        outputs = sharding.map_stacks(block.rule, list(chosen.values()), routing, values)
         results = {index: (output, {}) for index, output in zip(chosen, outputs, strict=True)}
     else:
         on_leaf = rule.Rule(block, wanted, state.step, values, block.seed).on_leaf
@@ -153,10 +154,10 @@ def _run(
     needs_param: bool,
     stream: Any,
 ) -> Result:
-    salted = {n: f"{n}/{leaf.name}" for n, buffer in leaf.buffers.items() if storage.rounds(buffer)}
-    salted |= {} if stream is None else {"key": stream}
-    salts = {name: np.uint32(paths.fingerprint(text)) for name, text in salted.items()}
-    inputs = rule.Inputs(leaf.update, leaf.buffers, leaf.param if needs_param else None, salts, {})
+    seeded = {n: f"{n}/{leaf.name}" for n, buffer in leaf.buffers.items() if storage.rounds(buffer)}
+    seeded |= {} if stream is None else {"key": stream}
+    seeds = {name: np.uint32(paths.fingerprint(text)) for name, text in seeded.items()}
+    inputs = rule.Inputs(leaf.update, leaf.buffers, leaf.param if needs_param else None, seeds, {})
     try:
         return on_leaf(inputs, routing.get(leaf.name))
     except rule.Fault as fault:

@@ -11,7 +11,7 @@ from optim_transforms._core import checks
 from optim_transforms._core.settings import FINITE, NON_NEGATIVE, Setting, number
 from optim_transforms._core.states import StepState
 from optim_transforms._core.types import DType, PyTree, Scalar
-from optim_transforms._routing.find import Routing
+from optim_transforms._routing.find_matrices import Routing
 
 Shape = tuple[int, ...]
 Store = Callable[[str, jax.Array], jax.Array]
@@ -102,7 +102,7 @@ class Declaration:
             That saves a copy where computing them is dear.
         decays: Whether the block is a weight decay, for `explain`.
         seed: Picks the `key`.
-        is_foreign: Whether a user wrote the rule, which then gets the engine's extra guards.
+        user_defined: Whether a user wrote the rule, which then gets the engine's extra guards.
         title: How an error refers to the block.
     """
 
@@ -120,5 +120,5 @@ class Declaration:
     writes_first: bool = False
     decays: bool = False
     seed: Any = 0
-    is_foreign: bool = False
+    user_defined: bool = False
     title: str = "The block"

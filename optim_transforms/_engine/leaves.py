@@ -10,7 +10,7 @@ import numpy as np
 from optim_transforms._core import dtypes, paths, settings
 from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import DType, PyTree, Scalar
-from optim_transforms._engine import quantized, sharding
+from optim_transforms._engine import int8_storage, sharding
 
 
 class Leaf(NamedTuple):
@@ -81,7 +81,7 @@ def align(
         # Whether a leaf trains is decided by the best witness at hand.
         witness = param if params is not None else own.get(stand_in) if stand_in else gradient
         if isinstance(witness, Quantized):
-            witness = jax.eval_shape(quantized.read, witness)
+            witness = jax.eval_shape(int8_storage.read, witness)
         update = None
         if gradient is not None and dtypes.dtype_of(gradient) != jax.dtypes.float0:
             _check_gradient(name, gradient, param, witness)
@@ -95,7 +95,7 @@ def shape_of(buffer: Any) -> Any:
     """The shape of a buffer, a list of them if it is in pieces, or `None` if there is none."""
     if isinstance(buffer, Quantized):
         codes, scales = map(jnp.shape, jax.tree.leaves(buffer))
-        return codes if quantized.fits(buffer) else f"{codes}, with scales of shape {scales}"
+        return codes if int8_storage.fits(buffer) else f"{codes}, with scales of shape {scales}"
     if isinstance(buffer, tuple):
         return list(map(shape_of, buffer))
     return None if buffer is None else jnp.shape(buffer)

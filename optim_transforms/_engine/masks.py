@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 
-from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core import checks, dtypes, freezing, paths
 from optim_transforms._core.types import PyTree
 
 
@@ -63,7 +63,7 @@ def _as_tree(mask: Any, params: PyTree) -> PyTree:
     # An Equinox module of booleans can be called, and is data all the same.
     holds_flags = any(isinstance(leaf, bool | np.bool_) for leaf in jax.tree.leaves(mask))
     is_function = isinstance(mask, jax.tree_util.Partial) or (callable(mask) and not holds_flags)
-    return mask(paths.with_absent_shapes(params)) if is_function else mask
+    return mask(freezing.whole_model(params)) if is_function else mask
 
 
 def _refuse_strays(flags: dict[str, Any], names: set[str], argument: str) -> None:

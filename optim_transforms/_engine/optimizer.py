@@ -9,7 +9,7 @@ from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.settings import Setting, Time, setting
 from optim_transforms._core.states import AfterRateState, OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree, ScalarOrSchedule, Transformation
-from optim_transforms._engine import inner, leaves, notes, protocol, sharding
+from optim_transforms._engine import float32_chain, introspection, leaves, protocol, sharding
 from optim_transforms._engine.block import new_scalars
 from optim_transforms._engine.declaration import SharedScalar
 
@@ -60,8 +60,8 @@ def _optimizer(
     *,
     applies_rate: bool,
 ) -> Transformation:
-    before = inner.in_working_precision(*blocks)
-    after = inner.in_working_precision(*later)
+    before = float32_chain.chain_in_float32(*blocks)
+    after = float32_chain.chain_in_float32(*later)
     last_rate = {"last_rate": SharedScalar(lambda _, time: learning_rate(time))}
 
     def init(params: PyTree) -> OptimizerState:
@@ -73,7 +73,7 @@ def _optimizer(
             _refuse_optimizers("then", states[-1].after_rate)
         scalars, scalars_after = new_scalars(last_rate, params)
         state = OptimizerState(protocol.new_counter(), scalars["last_rate"], states)
-        return notes.attach(
+        return introspection.attach(
             state,
             scalars_after=scalars_after,
             applies_rate=applies_rate,

@@ -1,13 +1,13 @@
 """Turns a block's two rules into a transformation that keeps Optax's protocol."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import roles
+from optim_transforms._core import dtypes, paths, roles
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.types import PyTree, Scalar, Transformation
 from optim_transforms._engine import sharding
@@ -75,3 +75,16 @@ def cond(predicate: jax.Array, if_true: Callable[[], Any], if_false: Callable[[]
     if isinstance(predicate, jax.core.Tracer):
         return jax.lax.cond(predicate, if_true, if_false)
     return if_true() if predicate else if_false()
+
+
+def zero_updates(outputs: PyTree, params: Mapping[str, Any]) -> dict[str, jax.Array]:
+    """Zeros by name, with the dtypes of `outputs`, which may be shapes, and sharded as `params`."""
+    named = paths.named_leaves(outputs)
+    return {name: sharding.full_like(params[name], 0, like.dtype) for name, like in named.items()}
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """`tree` with the floating dtypes of `like`. Optax's buffers take that of the gradients."""
+    return jax.tree.map(
+        lambda x, y: jnp.asarray(x, dtypes.dtype_of(y)) if dtypes.is_floating(x) else x, tree, like
+    )

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_transforms import _xla
 from optim_transforms._core import dtypes, settings
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import Scalar
 from optim_transforms._engine import sharding, storage
 from optim_transforms._engine.declaration import Declaration, Unit
-from optim_transforms._numerics import elementwise, quantization
+from optim_transforms._numerics import elementwise, int8_codec
 from optim_transforms._routing import axes
 
 Arrays = dict[str, Any]
@@ -29,16 +30,16 @@ class Fault(ValueError):
 
 
 class Inputs(NamedTuple):
-    """One leaf's share of a step. `salts` seeds the rounding of each buffer, and the `key`.
+    """One leaf's share of a step. `seeds` seeds the rounding of each buffer, and the `key`.
 
-    `settled` has what `store` must return for the buffers that have been written already.
+    `already_stored` has what `store` must return for the buffers that have been written already.
     """
 
     update: jax.Array
     buffers: Arrays
     param: Any
-    salts: Arrays
-    settled: Arrays
+    seeds: Arrays
+    already_stored: Arrays
 
 
 def keywords(rule: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -59,7 +60,7 @@ class Rule:
     def on_leaf(self, inputs: Inputs, matrix: Matrix | None) -> tuple[jax.Array, Arrays]:
         """The leaf's output, and its new buffers as they are stored."""
         block = self.block
-        if not block.is_foreign and "key" not in self.wanted and block.unit is Unit.LEAF:
+        if not block.user_defined and "key" not in self.wanted and block.unit is Unit.LEAF:
             return self._in_passes(inputs, matrix)
         # Noise is drawn where it is needed: resharding it afterwards can cost collectives.
         names = [name for name, buffer in inputs.buffers.items() if buffer is not None]
@@ -91,17 +92,19 @@ class Rule:
         if not coded:
             return run(inputs, matrix)
 
-        def plain(settled: Arrays) -> Inputs:
-            return inputs._replace(buffers=inputs.buffers | storage.values(coded), settled=settled)
+        def plain(already_stored: Arrays) -> Inputs:
+            return inputs._replace(
+                buffers=inputs.buffers | storage.values(coded), already_stored=already_stored
+            )
 
         def write(name: str, old: Any, value: jax.Array) -> Any:
-            return storage.write(value, old, inputs.salts[name], self.step)
+            return storage.write(value, old, inputs.seeds[name], self.step)
 
         new = run(plain({}), matrix)[1]
         written = {
             n: storage.map_arrays(functools.partial(write, n), x, new[n]) for n, x in coded.items()
         }
-        written = storage.written_out(written, self.step)
+        written = _xla.fusion_barrier(written, self.step)
         output, new = run(plain(storage.values(written)), matrix)
         return output, new | written
 
@@ -110,18 +113,18 @@ class Rule:
             return self._each_matrix(inputs, matrix)
         shape, cut = inputs.update.shape, functools.partial(axes.cut, matrix=matrix)
         apart = {name for name in inputs.buffers if storage.is_in_pieces(self.block, name, matrix)}
-        buffers, settled = (
+        buffers, already_stored = (
             {name: x if name in apart else cut(x) for name, x in arrays.items()}
-            for arrays in (inputs.buffers, inputs.settled)
+            for arrays in (inputs.buffers, inputs.already_stored)
         )
         updates, params = cut(inputs.update), None if inputs.param is None else cut(inputs.param)
         outputs, news = [], []
         for at, (own, _) in enumerate(axes.pieces(matrix, shape)):
             held, kept = (
-                {n: parts[at] for n, parts in each.items()} for each in (buffers, settled)
+                {n: parts[at] for n, parts in each.items()} for each in (buffers, already_stored)
             )
-            salts = {name: salt + np.uint32(at) for name, salt in inputs.salts.items()}
-            piece = Inputs(updates[at], held, params and params[at], salts, kept)
+            seeds = {name: seed + np.uint32(at) for name, seed in inputs.seeds.items()}
+            piece = Inputs(updates[at], held, params and params[at], seeds, kept)
             output, new = self._each_matrix(piece, own)
             outputs.append(output)
             news.append(new)
@@ -140,7 +143,7 @@ class Rule:
         def one(
             index: jax.Array, update: jax.Array, buffers: Arrays, param: Any, kept: Arrays
         ) -> Any:
-            return self._call(Inputs(update, buffers, param, inputs.salts, kept), None, index)
+            return self._call(Inputs(update, buffers, param, inputs.seeds, kept), None, index)
 
         # The batch axes stay apart, since joining two sharded axes would move their data.
         mapped = functools.reduce(lambda function, _: jax.vmap(function), batch, one)
@@ -151,7 +154,7 @@ class Rule:
             cut(inputs.update),
             convert(cut, inputs.buffers),
             jax.tree.map(cut, inputs.param),
-            convert(cut, inputs.settled),
+            convert(cut, inputs.already_stored),
         )
         return join(output), convert(join, new)
 
@@ -159,7 +162,7 @@ class Rule:
         block, old = self.block, inputs.buffers
         working = dtypes.working_dtype(inputs.update, *old.values())
         update = dtypes.as_array(inputs.update, working)
-        if block.is_foreign and any(buffer.squares for buffer in block.buffers.values()):
+        if block.user_defined and any(buffer.squares for buffer in block.buffers.values()):
             narrowest = min((x.dtype for x in jax.tree.leaves((old, update))), key=_range)
             update = elementwise.keep_non_finite(elementwise.saturate(update, narrowest), update)
         new: Arrays = {}
@@ -172,13 +175,13 @@ class Rule:
             if old[name] is None and value is None:
                 return None
             value = _checked(f"the buffer {name!r}", value, old[name])
-            new[name] = storage.write(value, old[name], inputs.salts.get(name), self.step, *index)
+            new[name] = storage.write(value, old[name], inputs.seeds.get(name), self.step, *index)
             if block.writes_first and not storage.is_int8(block.buffers[name].dtype):
-                fixed = storage.written_out(jax.lax.stop_gradient(new[name]), self.step)
-                new[name] = quantization.straight_through(fixed, new[name])
+                fixed = _xla.fusion_barrier(jax.lax.stop_gradient(new[name]), self.step)
+                new[name] = int8_codec.straight_through(fixed, new[name])
             kept = new[name]
-            if name in inputs.settled:
-                kept = quantization.straight_through(inputs.settled[name], kept)
+            if name in inputs.already_stored:
+                kept = int8_codec.straight_through(inputs.already_stored[name], kept)
             return storage.read(kept, block.buffers[name], working)
 
         def argument(name: str) -> Any:
@@ -192,14 +195,14 @@ class Rule:
                 return dtypes.as_array(inputs.param, working)
             if name == "key":
                 key = jax.random.key(self.seed, impl="threefry2x32")
-                counters = (self.step, inputs.salts["key"], *index)
+                counters = (self.step, inputs.seeds["key"], *index)
                 return functools.reduce(jax.random.fold_in, counters, key)
             return {"step": self.step, "store": store, "matrix": matrix}[name]
 
         # Strict promotion can neither scale a complex array by a real one, nor raise to the `step`.
         with jax.numpy_dtype_promotion("standard"):
             result = block.rule(update, **{name: argument(name) for name in self.wanted})
-        if block.is_foreign:
+        if block.user_defined:
             _refuse_leaks(new)
         output, returned = _split(result, has_buffers=bool(old))
         for name, value in returned.items():

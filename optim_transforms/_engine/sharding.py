@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optim_transforms._core.types import DType, PyTree, Scalar
+from optim_transforms._xla import constrain
 
 # Outside jit, `jnp.full` is several dispatches. They would be most of a large tree's `init`.
 _full = jax.jit(jnp.full, static_argnums=(0, 2), inline=True)
@@ -99,13 +100,6 @@ def only_along(array: jax.Array, axes: Collection[int]) -> jax.Array:
         return array
     spec = (None if axis in whole else PartitionSpec.UNCONSTRAINED for axis in range(array.ndim))
     return constrain(array, mesh, PartitionSpec(*spec))
-
-
-def constrain(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
-    """`with_sharding_constraint`, for a `spec` that leaves some axes free."""
-    if mesh.manual_axes and jax.__version_info__ < (0, 8):
-        return array  # that JAX refuses these constraints inside a user's shard_map
-    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
 
 def place(state: PyTree, params: PyTree) -> PyTree:

@@ -13,7 +13,7 @@ from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import PyTree
-from optim_transforms._engine import quantized, sharding
+from optim_transforms._engine import int8_storage, sharding
 from optim_transforms._engine.declaration import Buffer, Declaration, Shape, Unit
 from optim_transforms._engine.leaves import shape_of
 from optim_transforms._numerics import rounding
@@ -75,7 +75,7 @@ def create(block: Declaration, name: str, param: Any, matrix: Any) -> Any:
             )
         if not is_int8(buffer.dtype):
             return full
-        return quantized.create(
+        return int8_storage.create(
             full, squares=buffer.squares, is_zero=isinstance(value, float) and value == 0
         )
 
@@ -125,7 +125,7 @@ def rounds(stored: Any) -> bool:
 
 def values(stored: Any) -> Any:
     """A buffer, with an array in place of each `Quantized`."""
-    return map_arrays(lambda x: quantized.read(x) if isinstance(x, Quantized) else x, stored)
+    return map_arrays(lambda x: int8_storage.read(x) if isinstance(x, Quantized) else x, stored)
 
 
 def map_arrays(function: Callable[..., Any], stored: Any, *others: Any) -> Any:
@@ -138,28 +138,10 @@ def read(stored: jax.Array, buffer: Buffer, working: np.dtype) -> jax.Array:
     return dtypes.as_array(stored, jnp.finfo(working).dtype if buffer.squares else working)
 
 
-def written_out(buffers: Any, step: jax.Array) -> Any:
-    """`buffers`, such that what reads them cannot fuse with what computes them.
-
-    On a CPU, XLA would compute them again inside the step, and copy the old ones for that. It
-    ignores `optimization_barrier` there, but it cannot see through a loop, though that never runs.
-    """
-    if not isinstance(step, jax.core.Tracer):
-        return buffers
-
-    def through_loop() -> Any:
-        def spoil(carry: Any) -> Any:
-            return jnp.zeros_like(step), jax.tree.map(lambda x: x + x, carry[1])
-
-        return jax.lax.while_loop(lambda carry: carry[0] < 0, spoil, (step, buffers))[1]
-
-    return jax.lax.platform_dependent(cpu=through_loop, default=lambda: buffers)
-
-
 def write(value: jax.Array, old: Any, *counters: Any) -> Any:
     """`value`, typed and sharded as `old`. A hash of `counters` rounds it without bias."""
     if isinstance(old, Quantized):
-        return quantized.write(value, old, *counters)
+        return int8_storage.write(value, old, *counters)
     if old.dtype == jnp.bfloat16:
         bits = rounding.random_bits(value.shape, *counters)
         value = rounding.round_stochastically(value.astype(jnp.float32), bits, jnp.bfloat16)

@@ -1,1 +1,1 @@
-"""Recipes: chains of blocks, with no array arithmetic."""
+"""A file or a folder for each method, with its recipe and its own blocks."""

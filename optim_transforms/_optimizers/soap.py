@@ -1,17 +1,32 @@
-"""SOAP."""
+"""SOAP: Adam in the eigenbases of each matrix's gradients."""
 
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import optax
 
-from optim_transforms._blocks.adaptive import scale_by_adam
+from optim_transforms._blocks.bias_correction import next_weight
 from optim_transforms._blocks.route import route
 from optim_transforms._blocks.scaling import scale_by_rate
-from optim_transforms._blocks.soap import rotated_adam
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
-from optim_transforms._core.settings import DECAY, setting
-from optim_transforms._core.types import AnyTransformation, ScalarOrSchedule, Transformation
+from optim_transforms._core.settings import DECAY, Setting, Time, setting
+from optim_transforms._core.states import SoapState
+from optim_transforms._core.types import AnyTransformation, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Buffer, Declaration, Shape, SharedScalar, Unit
 from optim_transforms._engine.optimizer import optimizer_with_rate_inside
-from optim_transforms._routing.find import Routing
+from optim_transforms._numerics import elementwise
+from optim_transforms._numerics.elementwise import divide, moving_average, root
+from optim_transforms._optimizers.adam import scale_by_adam
+from optim_transforms._routing.find_matrices import Routing
+from optim_transforms._xla import unbatched_on_cpu
+
+_SIDES = ("left", "right")
+
+Basis = jax.Array | None
 
 
 def soap(
@@ -68,9 +83,128 @@ def soap(
 
     def for_matrices(found: Routing) -> Transformation:
         return optax.chain(
-            rotated_adam(found, *decays, eps, every, max_side), decay, scale_by_rate(rate)
+            _scale_by_soap(found, *decays, eps, every, max_side), decay, scale_by_rate(rate)
         )
 
     return optimizer_with_rate_inside(
         rate, route(for_matrices, fallback, matrices=matrices, layout=layout)
     )
+
+
+def _scale_by_soap(
+    found: Routing, b1: Setting, b2: Setting, eps: Setting, every: Any, max_side: int
+) -> Transformation:
+    """Outputs ANBᵀ, where N is Adam's direction for AᵀGB. The first call only finds A and B."""
+
+    def square(axis: int, matrix: Shape) -> Shape | None:
+        return (matrix[axis],) * 2 if 0 < matrix[axis] <= max_side and all(matrix) else None
+
+    def weight(decay: Setting, old: jax.Array, time: Time) -> Scalar:
+        return jnp.where(time.taken > 0, next_weight(old, decay(time)), old)
+
+    def rule(
+        g: jax.Array,
+        step: jax.Array,
+        b1: Scalar,
+        b2: Scalar,
+        eps: Scalar,
+        mu_weight: jax.Array,
+        nu_weight: jax.Array,
+        **held: Any,
+    ) -> Any:
+        g, bases = elementwise.bounded_norm(g), [held[f"{side}_basis"] for side in _SIDES]
+        h = jnp.where(step > 0, _rotate(g, *bases), 0)
+        mu = moving_average(held["rotated_mu"], h, b1)
+        nu = moving_average(held["rotated_nu"], elementwise.abs_square(h), b2)
+        mean, spread = divide(mu, mu_weight), root(divide(nu, nu_weight)) + eps
+        # A refresh can turn M into entries where V is 0, so |N| is clipped to 1/√(1-β₂).
+        direction = divide(mean, jnp.maximum(spread, jnp.abs(mean) * (1 - b2) ** 0.5))
+        output = elementwise.keep_non_finite(_rotate_back(direction, *bases), g)
+
+        # This follows the step, so that no gradient picks its own basis.
+        grams = [
+            None if held[side] is None else moving_average(held[side], product(x, x.conj().T), b2)
+            for side, x in zip(_SIDES, (g, g.conj().T), strict=True)
+        ]
+        # `step` is one scalar for all matrices, so the other steps do not pay for a refresh.
+        branch = jnp.where(step == 0, 1, 2 * (step % every == 0))
+        bases, mu, nu = jax.lax.switch(branch, (_keep, _find, _refresh), grams, bases, mu, nu)
+        new = dict(zip(names, (*grams, *bases), strict=True))
+        return output, new | {"rotated_mu": mu, "rotated_nu": nu}
+
+    names = [*_SIDES, *(f"{side}_basis" for side in _SIDES)]
+    buffers = {"rotated_mu": Buffer(), "rotated_nu": Buffer(squares=True)}
+    for axis, side in enumerate(_SIDES):
+        shape = functools.partial(square, axis)
+        buffers[side] = Buffer(shape=shape)
+        buffers[f"{side}_basis"] = Buffer(lambda shape: jnp.eye(shape[0]), shape=shape)
+    return build(
+        Declaration(
+            rule,
+            SoapState,
+            buffers,
+            {"b1": b1, "b2": b2, "eps": eps},
+            scalars={
+                "mu_weight": SharedScalar(functools.partial(weight, b1), is_cumulative=True),
+                "nu_weight": SharedScalar(functools.partial(weight, b2), is_cumulative=True),
+            },
+            statistics=tuple(buffers),
+            unit=Unit.MATRIX,
+            routing=lambda _: found,
+            title="SOAP",
+        )
+    )
+
+
+def _keep(grams: list[Any], bases: list[Any], mu: jax.Array, nu: jax.Array) -> Any:
+    return bases, mu, nu
+
+
+def _find(grams: list[Any], bases: list[Any], mu: jax.Array, nu: jax.Array) -> Any:
+    return [None if gram is None else _eigenvectors(gram) for gram in grams], mu, nu
+
+
+def _refresh(grams: list[Any], bases: list[Any], mu: jax.Array, nu: jax.Array) -> Any:
+    new = list(bases)
+    for axis, (gram, basis) in enumerate(zip(grams, bases, strict=True)):
+        if gram is not None:
+            new[axis], order = _power_iteration(gram, basis)
+            nu = jnp.take(nu, order, axis)
+    return new, _rotate(_rotate_back(mu, *bases), *new), nu
+
+
+def product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """A matrix product in full precision on every platform."""
+    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
+
+
+def _rotate(x: jax.Array, left: Basis, right: Basis) -> jax.Array:
+    """AᴴXB."""
+    x = x if left is None else product(left.conj().T, x)
+    return x if right is None else product(x, right)
+
+
+def _rotate_back(x: jax.Array, left: Basis, right: Basis) -> jax.Array:
+    """AXBᴴ."""
+    x = x if left is None else product(left, x)
+    return x if right is None else product(x, right.conj().T)
+
+
+def _eigenvectors(gram: jax.Array) -> jax.Array:
+    """The eigenvectors of a Gram matrix, largest first. For zeros they are the identity."""
+    unit, is_zero = _normalized(gram)
+    return jnp.where(
+        is_zero, unit, unbatched_on_cpu(lambda x: jnp.linalg.eigh(x)[1], unit)[:, ::-1]
+    )
+
+
+def _power_iteration(gram: jax.Array, basis: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The basis after one step of power iteration, and the old place of each of its columns."""
+    pushed = product(_normalized(gram)[0], basis := jax.lax.stop_gradient(basis))
+    order = jnp.argsort(-jnp.sum(basis.conj() * pushed, 0).real)
+    return unbatched_on_cpu(lambda x: jnp.linalg.qr(x)[0], pushed[:, order]), order
+
+
+def _normalized(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    unit, peak = elementwise.unit_peak(jax.lax.stop_gradient(gram), (0, 1))
+    return jnp.where(peak == 0, jnp.eye(len(gram), dtype=gram.dtype), unit), peak == 0

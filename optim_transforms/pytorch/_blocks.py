@@ -5,16 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from optim_transforms._core import dtypes, paths
-from optim_transforms._core.settings import FINITE, FRACTION, Setting, Time, cast, formula
+from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core.settings import (
+    DECAY,
+    FINITE,
+    FRACTION,
+    Setting,
+    Time,
+    cast,
+    formula,
+    setting,
+)
 from optim_transforms._core.states import MomentumState
-from optim_transforms._core.types import PyTree, Scalar, Transformation
-from optim_transforms._engine import protocol
+from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._engine import complex_pairs, introspection, protocol
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Store
 from optim_transforms._numerics import elementwise
-from optim_transforms._routing.find import Routing, finder
+from optim_transforms._routing.find_matrices import Routing, finder
 
 
 def scale_by(factor: Setting) -> Transformation:
@@ -85,3 +96,46 @@ def all_matrices(
         return block.update(updates, state, params, **extra)
 
     return protocol.transformation(lambda params: block_for(params).init(params), update)
+
+
+def gradient(maximize: bool, weight_decay: ScalarOrSchedule) -> Transformation:
+    """The gradient as PyTorch's rules see it: negated to maximize, then with the L2 penalty."""
+    checks.flags(maximize=maximize)
+    return optax.chain(
+        optax.scale(-1.0) if maximize else optax.identity(), add_decayed_weights(weight_decay)
+    )
+
+
+def split_betas(betas: Any) -> tuple[Setting, Setting]:
+    """The two checked decays."""
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise ValueError(f"betas must be a pair of numbers or schedules, got {betas!r}")
+    return setting("betas[0]", betas[0], DECAY), setting("betas[1]", betas[1], DECAY)
+
+
+def componentwise(tx: Transformation) -> Transformation:
+    """Runs `tx` on the real and imaginary parts of complex leaves, as separate numbers."""
+
+    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+        pairs, state = tx.update(
+            complex_pairs.split(updates), state, complex_pairs.split(params), **extra
+        )
+        return complex_pairs.join(pairs, updates), state
+
+    return protocol.transformation(lambda params: tx.init(complex_pairs.split(params)), update)
+
+
+def labelled(kind: str, tx: Transformation) -> Transformation:
+    """`tx`, which tells `import_state` what kind it is: Adam and NAdam keep the same buffers."""
+
+    def init(params: PyTree) -> Any:
+        return introspection.attach(
+            tx.init(params), imitates=dict.fromkeys(paths.named_leaves(params), kind)
+        )
+
+    return tx._replace(init=init)
+
+
+def real_step(step: Any) -> jax.Array:
+    """A step count in the widest float, for the formulas that PyTorch evaluates in Python."""
+    return jnp.asarray(step, float)

@@ -13,9 +13,10 @@ from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.roles import Role
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import complex_pairs, storage
-from optim_transforms._tools import anatomy, history, meaning
-from optim_transforms._tools.clocks import counts, own_steps
-from optim_transforms._tools.pairing import Saved
+from optim_transforms._inspect import state_tree
+from optim_transforms._transfer import compatibility, read
+from optim_transforms._transfer.match import SavedBuffer
+from optim_transforms._transfer.step_counts import counts, own_steps
 from optim_transforms.pytorch import _convert, _state_dict
 
 # The buffers that exist only while a setting is on.
@@ -63,13 +64,13 @@ def export_state(
         _state_dict.keys_by_name(param_groups, list(names)),
         _state_dict.kind_of(param_groups),
     )
-    root, leaves = history.dissect("state", state, params), anatomy.named_arrays(params)
+    root, leaves = read.parse_users_state("state", state, params), state_tree.named_arrays(params)
     saved = _buffers(root, leaves, kind)
     steps = {path: max(source.step for source in own.values()) for path, own in saved.items()}
     # A leaf that has moved, and has no buffer, must not start afresh in PyTorch.
     moved = max(counts(root.walk()), default=0)
     taken = dict.fromkeys(leaves, moved) | own_steps(root, leaves)
-    for path in anatomy.trace_init(tx, params, _trained) - saved.keys():
+    for path in state_tree.trace_init(tx, params, _trained) - saved.keys():
         if taken.get(path) and dtypes.is_floating(leaves[path]) and hasattr(leaves[path], "shape"):
             saved[path], steps[path] = {}, taken[path]
     imitated = _state_dict.check_kind(tx, params, saved, kind)
@@ -90,7 +91,7 @@ def export_state(
     _check_complete(entries, [g for g in param_groups for _ in g["params"]], list(keys), kind)
 
     weights = {
-        a: c.value.weight for c, own in anatomy.corrected_averages(root).items() for a in own
+        a: c.value.weight for c, own in state_tree.corrected_averages(root).items() for a in own
     }
     for name, (path, *_) in origins.items():
         if kind not in _state_dict.PLAIN:
@@ -106,24 +107,26 @@ def export_state(
     }
 
 
-def _trained(root: anatomy.Node) -> set[str]:
-    return {path for node in root.walk() for path in node.notes.trains()}
+def _trained(root: state_tree.Stage) -> set[str]:
+    return {path for node in root.walk() for path in node.info.trains()}
 
 
-def _buffers(root: anatomy.Node, params: Mapping[str, Any], kind: str) -> dict[str, Any]:
+def _buffers(root: state_tree.Stage, params: Mapping[str, Any], kind: str) -> dict[str, Any]:
     """The buffers of each leaf that has taken a step, by path and then by field."""
     if any(any(node.integers(Role.TALLY)) for node in root.walk()):
         raise ValueError(
             "state holds gradients that are being accumulated, which PyTorch's state has no place "
             "for. Export it right after a real step."
         )
-    saved: dict[str, dict[str, Saved]] = collections.defaultdict(dict)
+    saved: dict[str, dict[str, SavedBuffer]] = collections.defaultdict(dict)
     # Without any counter, as in Optax's sgd, all that matters is that the run has begun.
-    for source in history.read(root, max(counts(root.walk()), default=1)).saved:
+    for source in read.read_run(root, max(counts(root.walk()), default=1)).saved:
         field, path, _, steps, node = source
         if node is None or node.roles.get(field) is Role.LOOSE_BUFFERS or not steps:
             continue
-        is_known = field in _state_dict.BUFFERS[kind].values() and not meaning.family(node)
+        is_known = field in _state_dict.BUFFERS[kind].values() and not compatibility.user_buffers(
+            node
+        )
         if not is_known or field in saved[path]:
             raise ValueError(
                 f"The state's {field!r} for {paths.label(path)} would be dropped: PyTorch's {kind} "
@@ -131,12 +134,12 @@ def _buffers(root: anatomy.Node, params: Mapping[str, Any], kind: str) -> dict[s
             )
         if path not in params:
             raise ValueError(f"state has {paths.label(path)}, and params does not.")
-        meaning.check_against_pytorch(node, field)
+        compatibility.check_against_pytorch(node, field)
         saved[path][field] = source
     return dict(saved)
 
 
-def _to_numpy(source: Saved, param: Any, kind: str) -> np.ndarray:
+def _to_numpy(source: SavedBuffer, param: Any, kind: str) -> np.ndarray:
     is_paired = dtypes.is_complex(param) and kind not in _state_dict.PLAIN
     array = dtypes.widen_half(storage.values(source.array))
     if (shape := jnp.shape(array)) != (needed := jnp.shape(param) + (2,) * is_paired):

@@ -6,10 +6,10 @@ from typing import Any
 from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import complex_pairs
-from optim_transforms._tools import anatomy
-from optim_transforms._tools.history import History
-from optim_transforms._tools.pairing import Saved
-from optim_transforms._tools.refill import refill
+from optim_transforms._inspect import state_tree
+from optim_transforms._transfer.fill import fill_state
+from optim_transforms._transfer.match import SavedBuffer
+from optim_transforms._transfer.read import SavedRun
 from optim_transforms.pytorch import _convert, _state_dict
 from optim_transforms.pytorch._state_dict import PLAIN, SCALARS
 
@@ -65,7 +65,7 @@ def import_state(
     kind = _state_dict.kind_of(state_dict["param_groups"], keys)
     if not entries and kind not in PLAIN and not step:
         return tx.init(params)
-    starts, frozen = anatomy.trace_init(tx, params, _starts_and_frozen)
+    starts, frozen = state_tree.trace_init(tx, params, _starts_and_frozen)
     steps = _steps(kind, entries, names, step, has_starts=any(starts.values()))
 
     saved = []
@@ -89,15 +89,15 @@ def import_state(
         for path, sources in origins.items():
             if all(source in arrays for source in sources):
                 array = converted[path] if kind in PLAIN else complex_pairs.split(converted[path])
-                saved.append(Saved(field, path, array, steps[sources[0]]))
+                saved.append(SavedBuffer(field, path, array, steps[sources[0]]))
     remedy = "Give tx the PyTorch optimizer's options, and check convert's paths against params."
-    return refill(tx, params, History(saved, int(step)), remedy, also_required=["trace"])
+    return fill_state(tx, params, SavedRun(saved, int(step)), remedy, also_required=["trace"])
 
 
-def _starts_and_frozen(root: anatomy.Node) -> tuple[dict[str, int], set[str]]:
-    notes = [node.notes for node in root.walk()]
-    starts = {path: each.start for each in notes for path in each.factors or ()}
-    return starts, {path for each in notes for path in each.frozen}
+def _starts_and_frozen(root: state_tree.Stage) -> tuple[dict[str, int], set[str]]:
+    info = [node.info for node in root.walk()]
+    starts = {path: each.start for each in info for path in each.factors or ()}
+    return starts, {path for each in info for path in each.frozen}
 
 
 def _entries(state_dict: Mapping[str, Any], names: list[str]) -> dict[str, dict[str, Any]]:

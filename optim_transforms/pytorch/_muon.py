@@ -2,18 +2,17 @@
 
 import optax
 
-from optim_transforms._blocks import matrix_scaling
 from optim_transforms._blocks.moments import first_moment
-from optim_transforms._blocks.orthogonal import orthogonalize_routed
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import ScalarOrSchedule, Transformation
 from optim_transforms._engine.optimizer import make_optimizer
-from optim_transforms._numerics.coefficients import as_table
-from optim_transforms._routing.find import Routing
-from optim_transforms.pytorch._blocks import all_matrices
-from optim_transforms.pytorch._conventions import labelled
+from optim_transforms._optimizers.muon import scaling
+from optim_transforms._optimizers.muon.coefficients import as_table
+from optim_transforms._optimizers.muon.orthogonalize import orthogonalize_routed
+from optim_transforms._routing.find_matrices import Routing
+from optim_transforms.pytorch._blocks import all_matrices, labelled
 
 _SCALINGS = {None: "width", "original": "width", "match_rms_adamw": "match_adamw"}
 
@@ -68,14 +67,14 @@ def muon(
     checks.choice("adjust_lr_fn", adjust_lr_fn, _SCALINGS)
     checks.integer("ns_steps", ns_steps, least=1)
     table = as_table("ns_coefficients", [ns_coefficients]) * ns_steps
-    least_norm, factor = setting("eps", eps), matrix_scaling.SCALINGS[_SCALINGS[adjust_lr_fn]]
+    least_norm, factor = setting("eps", eps), scaling.SCALINGS[_SCALINGS[adjust_lr_fn]]
     average = first_moment(setting("momentum", momentum, DECAY), nesterov=nesterov)
 
     def for_matrices(found: Routing) -> Transformation:
         return optax.chain(
             average,
             orthogonalize_routed(lambda _: found, table, least_norm=least_norm),
-            matrix_scaling.scale_by_shape(found, factor),
+            scaling.scale_by_shape(found, factor),
         )
 
     tx = make_optimizer(

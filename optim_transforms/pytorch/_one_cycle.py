@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, FRACTION, POSITIVE, cast, number
 from optim_transforms._core.types import Scalar, Schedule
-from optim_transforms.pytorch._conventions import real_step
+from optim_transforms.pytorch._blocks import real_step
 
 
 class OneCycle(NamedTuple):

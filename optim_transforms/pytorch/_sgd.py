@@ -6,7 +6,7 @@ from optim_transforms._core.settings import DECAY, FRACTION, setting
 from optim_transforms._core.types import ScalarOrSchedule, Transformation
 from optim_transforms._engine.optimizer import make_optimizer, optimizer_with_rate_inside
 from optim_transforms.pytorch import _blocks
-from optim_transforms.pytorch._conventions import gradient, labelled
+from optim_transforms.pytorch._blocks import gradient, labelled
 
 
 def sgd(

@@ -5,7 +5,7 @@ from typing import Any
 
 from optim_transforms._core import paths
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._tools import anatomy
+from optim_transforms._inspect import state_tree
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -82,10 +82,10 @@ def check_kind(
 ) -> set[str]:
     """Refuses a `tx` that imitates another kind. Returns the leaves for which it imitates this."""
 
-    def by_leaf(root: anatomy.Node) -> dict[str, str]:
-        return {path: k for node in root.walk() for path, k in (node.notes.imitates or {}).items()}
+    def by_leaf(root: state_tree.Stage) -> dict[str, str]:
+        return {path: k for node in root.walk() for path, k in (node.info.imitates or {}).items()}
 
-    kinds = anatomy.trace_init(tx, params, by_leaf)
+    kinds = state_tree.trace_init(tx, params, by_leaf)
     for path in trained:
         if kinds.get(path, kind) != kind:
             raise ValueError(

@@ -1,1 +1,0 @@
-"""Solves a system in the curvature of a whole model."""

@@ -1,0 +1,1 @@
+"""Reads and shows the state of any transformation."""

@@ -1,0 +1,216 @@
+"""Reads any optimizer state as a tree of stages, each with its buffers and its shared values."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import optax
+
+from optim_transforms._core import dtypes, paths, roles
+from optim_transforms._core.roles import Role
+from optim_transforms._core.states import (
+    BiasCorrectionState,
+    BlockState,
+    FirstMomentState,
+    GroupedState,
+    GroupState,
+    SecondMomentState,
+)
+from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._engine import introspection, protocol
+from optim_transforms._inspect import optax_states
+
+Result = TypeVar("Result")
+# The field name of a state that is one array or tree.
+BARE = "state"
+_BUFFERS = (Role.BUFFERS, Role.LOOSE_BUFFERS, Role.BUFFER_GROUP)
+
+
+@dataclasses.dataclass(eq=False)
+class Stage:
+    """A state, or a container of states.
+
+    Attributes:
+        value: The state.
+        parent: The node that holds it.
+        key: Its field, index or label there.
+        roles: The role of each field.
+        children: The states inside.
+        buffers: For each buffer, the array of each leaf.
+        shared: The other fields that hold arrays.
+    """
+
+    value: Any
+    parent: "Stage | None"
+    key: str
+    roles: dict[str, Role] = dataclasses.field(default_factory=dict)
+    children: list["Stage"] = dataclasses.field(default_factory=list)
+    buffers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    shared: dict[str, Any] = dataclasses.field(default_factory=dict)
+    is_bare: bool = False
+
+    @property
+    def kind(self) -> str:
+        """The name of the state's class."""
+        return BARE if self.is_bare else type(self.value).__name__
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether the roles are declared, and not guessed."""
+        return bool(roles.of(self.value))
+
+    @property
+    def info(self) -> introspection.BlockInfo:
+        """What the block said about this state, if it comes from `trace_init`."""
+        return introspection.read(self.value) or introspection.BlockInfo()
+
+    @functools.cached_property
+    def labels(self) -> tuple[str, ...]:
+        """The labels of the partitions that this node lies in, outermost first."""
+        if self.parent is None:
+            return ()
+        return (*self.parent.labels, *[self.key] * isinstance(self.parent.value, Mapping))
+
+    @functools.cached_property
+    def group(self) -> "Stage | None":
+        """The innermost group of `grouped` that this node is, or lies in."""
+        return next((node for node in self.lineage() if isinstance(node.value, GroupState)), None)
+
+    @functools.cached_property
+    def members(self) -> set[str]:
+        """The parameters that a group trains."""
+        return set(paths.named_leaves(self.value.factors))
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether the children run one after another."""
+        holder = self.parent and self.parent.value
+        if type(self.value) is tuple:
+            return not isinstance(holder, GroupedState)
+        return isinstance(self.value, dict) and not isinstance(holder, optax.PartitionState)
+
+    def walk(self) -> Iterator["Stage"]:
+        """This node and all below it, in the order in which they run."""
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def lineage(self) -> Iterator["Stage"]:
+        """This node and all above it, nearest first."""
+        yield self
+        if self.parent is not None:
+            yield from self.parent.lineage()
+
+    def fields(self, *wanted: Role) -> list[str]:
+        """The shared fields that have one of these roles."""
+        return [field for field in self.shared if self.roles[field] in wanted]
+
+    def integers(self, role: Role) -> list[int]:
+        """The values of this node's own counters, or of its tally."""
+        return [int(jax.tree.leaves(self.shared[field])[0]) for field in self.fields(role)]
+
+    def rebuild(
+        self, changes: Callable[["Stage"], tuple[Mapping[str, Any], Mapping[str, Any]]]
+    ) -> Any:
+        """The state, with the buffers and the shared fields that `changes` gives for each node."""
+        buffers, shared = changes(self)
+        rebuilt = iter([child.rebuild(changes) for child in self.children])
+
+        def new(field: str, part: Any) -> Any:
+            if self.roles[field] is Role.INNER:
+                return next(rebuilt)
+            if self.roles[field] is Role.BUFFER_GROUP:
+                return {n: _replaced(tree, buffers.get(n, {})) for n, tree in part.items()}
+            if self.roles[field] in _BUFFERS:
+                return _replaced(part, buffers.get(field, {}))
+            return shared.get(field, part)
+
+        if self.is_bare:
+            return new(BARE, self.value)
+        parts, structure = paths.children(self.value)
+        return structure.unflatten([new(field, part) for field, part in parts])
+
+
+def parse_state(state: Any, params: PyTree) -> Stage:
+    """The tree of `state`, which belongs to parameters like `params`."""
+    reader, names = optax_states.Reader(params), paths.named_leaves(params)
+
+    def visit(value: Any, parent: Stage | None, key: str) -> Stage:
+        declared = roles.of(value)
+        node = Stage(value, parent, key, is_bare=not declared and reader.is_bare(value))
+        for field, part in [(BARE, value)] if node.is_bare else paths.children(value)[0]:
+            role = node.roles[field] = declared.get(field) or reader.role(value, field, part)
+            if role is Role.INNER:
+                node.children.append(visit(part, node, field))
+            elif role in _BUFFERS:
+                trees = part if role is Role.BUFFER_GROUP else {field: part}
+                named = {
+                    name: _named(tree, names if declared else ()) for name, tree in trees.items()
+                }
+                node.buffers |= {name: arrays for name, arrays in named.items() if arrays}
+            elif jax.tree.leaves(part):
+                node.shared[field] = part
+        return node
+
+    return visit(state, None, "")
+
+
+def _named(buffers: PyTree, params: Collection[str]) -> dict[str, Any]:
+    pairs = [
+        pair
+        for pair in zip(*paths.flatten_to(buffers, params)[:2], strict=True)
+        if pair[1] is not None
+    ]
+    paths.refuse_repeats(name for name, _ in pairs)
+    return dict(pairs)
+
+
+def _replaced(buffers: PyTree, values: Mapping[str, Any]) -> PyTree:
+    names, old, structure = paths.flatten_to(buffers, values)
+    return structure.unflatten(map(values.get, names, old))
+
+
+def named_arrays(params: PyTree) -> dict[str, Any]:
+    """The leaves that can be traced, by name: an Equinox module also holds functions and flags."""
+    return {n: p for n, p in paths.named_leaves(params).items() if dtypes.dtype_of(p) is not None}
+
+
+def trace_init(
+    tx: AnyTransformation, params: PyTree, read: Callable[[Stage], Result], *, run: bool = False
+) -> Result:
+    """`read` of a traced new state, whose nodes carry their blocks' info. No buffer is allocated.
+
+    With `run`, the result is a tree of arrays, and is computed. Without, it must hold no array.
+    """
+    params = protocol.read_refs(params)
+    arrays = named_arrays(params)
+
+    def traced(arrays: dict[str, Any]) -> Result:
+        with introspection.collecting():
+            state = tx.init(paths.replace_leaves(params, arrays))
+        return read(parse_state(state, params))
+
+    if run:
+        return jax.jit(traced, keep_unused=True)(arrays)
+    results: list[Result] = []
+    jax.eval_shape(lambda arrays: results.append(traced(arrays)), arrays)
+    return results[0]
+
+
+def corrected_averages(root: Stage) -> dict[Stage, list[Stage]]:
+    """For each bias correction, the blocks before it that may be its moving average, in order.
+
+    These are the last average of ours, and any user's block with buffers since.
+    """
+    pairs: dict[Stage, list[Stage]] = {}
+    averages: list[Stage] = []
+    for node in root.walk():
+        if isinstance(node.value, FirstMomentState | SecondMomentState) and node.buffers:
+            averages = [node]
+        elif isinstance(node.value, BlockState) and node.buffers:
+            averages.append(node)
+        elif isinstance(node.value, BiasCorrectionState) and averages:
+            pairs[node], averages = averages, []
+    return pairs

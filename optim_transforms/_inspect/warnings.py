@@ -1,0 +1,142 @@
+"""What `explain` warns of: chains that run, and silently do the wrong thing."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import optax
+
+from optim_transforms._core import dtypes, states
+from optim_transforms._core.paths import some
+from optim_transforms._core.states import OptimizerState
+from optim_transforms._inspect import optax_states
+from optim_transforms._inspect.state_tree import Stage
+
+_ORDER = "accumulate(monitored(compensated(averaged(grouped(optimizer)))))"
+_WRAPPERS = {
+    states.AccumulateState: "accumulate",
+    states.WeightedAccumulateState: "accumulate",
+    optax.MultiStepsState: "accumulate",
+    states.AveragedState: "averaged",
+    states.CompensatedState: "compensated",
+    states.GroupedState: "grouped",
+    states.MonitoredState: "monitored",
+}
+# What goes wrong when the first wrapper is around the second.
+_MISPLACED = {
+    ("averaged", "accumulate"): "the average moves at every call, not at every real step",
+    ("monitored", "accumulate"): "the metrics are those of a micro-batch",
+    ("grouped", "accumulate"): "max_norm, starts and schedules in rates act on micro-batches",
+    ("grouped", "monitored"): "the metrics leave out the factors, the clip and the other groups",
+    ("grouped", "averaged"): "the average of a late leaf begins only at its start",
+}
+
+
+def find(root: Stage, params: Mapping[str, Any]) -> Iterator[str]:
+    """A line for each hazard in a state from `trace_init`. `params` lacks the frozen leaves."""
+    nodes = list(root.walk())
+    yield from _of_precision(nodes, params)
+    yield from _of_order(nodes)
+    yield from _of_waste(nodes, params)
+    if any(n.kind in optax_states.SCHEDULED and n.group and n.group.info.start for n in nodes):
+        yield (
+            "Warning: a schedule of Optax counts its own steps, so for a leaf in starts= it begins "
+            "only at that start. The optimizers of this library give it the run's step."
+        )
+    if any(map(_is_nested_optimizer, nodes)):
+        yield (
+            "Warning: a complete optimizer is nested in make_optimizer, so the update gets two "
+            "minus signs, and ascends unless a third undoes one. Pass its blocks, such as "
+            "scale_by_adam(), or use optax.chain."
+        )
+
+
+def _of_precision(nodes: list[Stage], params: Mapping[str, Any]) -> Iterator[str]:
+    rounded = {name for node in nodes for name in node.info.rounded}
+    if exposed := [n for n, p in params.items() if dtypes.is_half(p) and n not in rounded]:
+        yield (
+            f"Warning: half precision will round away small updates of {some(exposed)}. Wrap the "
+            "optimizer in compensated or stochastically_rounded."
+        )
+    if tiny := [name for name, param in params.items() if dtypes.is_tiny(param)]:
+        yield (
+            f"Warning: float8 will round away most updates of {some(tiny)}. Keep what you train "
+            "in bfloat16 or float32, and cast it inside the model."
+        )
+    followed = [name for node in nodes for name in node.info.rounded if _is_followed(node, name)]
+    if followed := [name for name in followed if name in params]:
+        yield (
+            f"Warning: a stage follows the rounding wrapper. If it changes the update of "
+            f"{some(followed)}, that is rounded away again. Wrap the whole chain."
+        )
+
+
+def _of_order(nodes: list[Stage]) -> Iterator[str]:
+    for node in nodes:
+        for above in node.lineage() if _wrapper(node) else ():
+            pair = _wrapper(above), _wrapper(node)
+            if pair in _MISPLACED and not above.info.only_freezes:
+                yield (
+                    f"Warning: {pair[0]} is around {pair[1]}, so {_MISPLACED[pair]}. Nest the "
+                    f"wrappers as {_ORDER}."
+                )
+
+
+def _of_waste(nodes: list[Stage], trained: Mapping[str, Any]) -> Iterator[str]:
+    for node in filter(_wrapper, nodes):
+        held = dict.fromkeys(name for named in node.buffers.values() for name in named)
+        if not node.is_ours:
+            continue
+        if frozen := [name for name in held if name not in trained]:
+            yield (
+                f"Warning: {_wrapper(node)} keeps buffers for {some(frozen)}, though frozen: a "
+                "stage between it and grouped hides that. Put that stage inside grouped."
+            )
+        for partition in filter(_has_stateless_side, node.walk()):
+            busy = {name for inner in partition.walk() for name in _names_in(inner)}
+            if idle := [name for name in held if name not in busy]:
+                yield (
+                    f"Warning: {_wrapper(node)} keeps buffers for {some(idle)}, which an "
+                    "optax.partition seems to freeze. Under grouped(tx, frozen=..) it keeps none."
+                )
+
+
+def _wrapper(node: Stage) -> str:
+    return next((name for kind, name in _WRAPPERS.items() if isinstance(node.value, kind)), "")
+
+
+def _has_stateless_side(node: Stage) -> bool:
+    """Whether this is a user's partition with a side like `optax.set_to_zero()`."""
+    if not isinstance(node.value, optax.PartitionState) or node.info.routing is not None:
+        return False
+    sides = node.value.inner_states.values()
+    return any(isinstance(side.inner_state, optax.EmptyState) for side in sides)
+
+
+def _names_in(node: Stage) -> list[str]:
+    return [*node.info.trains(), *(name for named in node.buffers.values() for name in named)]
+
+
+def _is_followed(node: Stage, name: str) -> bool:
+    """Whether a later stage of some chain, or a factor of `grouped`, gets this leaf's output."""
+    for stage in node.lineage():
+        factor = (stage.info.factors or {}).get(name, 1.0)
+        if not isinstance(factor, float) or factor != 1:
+            return True
+        chain = stage.parent
+        if chain is not None and chain.is_chain:
+            # A dict's children are sorted, but it keeps the order in which they run.
+            is_named = isinstance(chain.value, dict)
+            if stage.key != (str([*chain.value][-1]) if is_named else chain.children[-1].key):
+                return True
+    return False
+
+
+def _is_nested_optimizer(node: Stage) -> bool:
+    if not isinstance(node.value, OptimizerState):
+        return False
+    for stage in node.lineage():
+        if stage is not node and stage.info.applies_rate:
+            return True
+        if stage.info.is_branch:
+            break
+    return False

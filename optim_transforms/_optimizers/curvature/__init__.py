@@ -1,0 +1,1 @@
+"""The methods that solve a linear system in the curvature of the whole model."""

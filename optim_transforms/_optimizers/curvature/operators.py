@@ -1,0 +1,204 @@
+"""Products with the Fisher matrix and the Hessian, and the choice of a solver for them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_transforms._core import dtypes
+from optim_transforms._core.types import DType, PyTree, Scalar
+from optim_transforms._engine import complex_pairs
+from optim_transforms._optimizers.curvature import likelihoods, solvers, vectors
+from optim_transforms._optimizers.curvature.vectors import Vector
+
+# The side of the largest matrix that "auto" factors, and of the largest that anyone may.
+_AUTO_SIDE, _LARGEST_SIDE = 1024, 8192
+# The same for the number of entries in the sample-space solver's Jacobian.
+_AUTO_ENTRIES, _MOST_ENTRIES = 2**24, 2**30
+# Gradients whose cosine is above this differ only by a factor and by their rounding.
+_PARALLEL = 0.999
+
+
+class Linear(NamedTuple):
+    """A function's outputs at a point, and the products with its Jacobian J and with Jᵀ."""
+
+    outputs: Vector
+    push: solvers.Product
+    pull: solvers.Product
+
+
+class Curvature(NamedTuple):
+    """A symmetric matrix.
+
+    Attributes:
+        times: The product with it.
+        combine_rows: Where it is XᵀX, gives Xᵀz.
+        rows: The number of rows of X.
+        has_cheap_rows: Whether `"auto"` may form X.
+        linear: The function of which it is JᵀJ.
+        whole: The matrix itself, where there is a cheaper way to it than by its products.
+        rescale: Brings the user's gradient to the scale of the matrix, where that is known.
+    """
+
+    times: solvers.Product
+    combine_rows: Callable[[jax.Array], Vector] | None = None
+    rows: int = 0
+    has_cheap_rows: bool = True
+    linear: Linear | None = None
+    whole: jax.Array | None = None
+    rescale: solvers.Product = lambda g: g
+
+
+def fisher(
+    model: Callable[[Vector], Any], point: Vector, likelihood: likelihoods.Likelihood
+) -> Curvature:
+    """JᵀMJ, with the model linearized once."""
+
+    def outputs_at(point: Vector) -> PyTree:
+        outputs = model(point)
+        arrays = jax.tree.leaves(outputs)
+        if not arrays or any(not dtypes.is_floating(x) or jnp.iscomplexobj(x) for x in arrays):
+            raise ValueError(
+                "model must return one real array of logits or means, or a tree of them, got "
+                f"{outputs!r}"
+            )
+        return jax.tree.map(lambda x: jnp.asarray(x, point[0].dtype), outputs)
+
+    linear, structure = _linearize(outputs_at, point)
+    metric = likelihoods.metric(likelihood, linear.outputs, structure)
+    is_cheap = len(linear.outputs) == 1 or not callable(likelihood)
+    return _gram(linear, metric)._replace(has_cheap_rows=is_cheap)
+
+
+def gauss_newton(residuals: Callable[[Vector], Any], point: Vector, solver: str) -> Curvature:
+    """JᵀJ, with the residuals linearized once."""
+    linear, _ = _linearize(lambda point: as_residuals(residuals(point), point[0].dtype), point)
+    size, rows, whole = optax.tree.size(point), optax.tree.size(linear.outputs), None
+    is_dense = solver == "dense" or (solver == "auto" and size <= _AUTO_SIDE)
+    if is_dense and size <= _LARGEST_SIDE and 0 < rows * size <= _AUTO_ENTRIES:
+        # With J at hand, no later product runs the model again.
+        linear, whole = _with_jacobian(linear, point)
+
+    def rescale(g: Vector) -> Vector:
+        """Jᵀr in place of any multiple of it, such as the gradient of the mean."""
+        own = linear.pull(linear.outputs)
+        (a, _), (b, _) = vectors.unit_peak(g), vectors.unit_peak(own)
+        is_multiple = vectors.dot(a, b) > _PARALLEL * jnp.sqrt(
+            vectors.dot(a, a) * vectors.dot(b, b)
+        )
+        return optax.tree.where(is_multiple, own, g)
+
+    identity = likelihoods.Metric(lambda z: z, lambda z: z)
+    return _gram(linear, identity)._replace(linear=linear, whole=whole, rescale=rescale)
+
+
+def as_residuals(values: PyTree, dtype: DType) -> Vector:
+    """What a user's `residuals` returned, as one real vector."""
+    arrays = jax.tree.leaves(values)
+    if not arrays or not all(map(dtypes.is_floating, arrays)):
+        raise ValueError(
+            f"residuals must return an array of floats, or a tree of them, got {values!r}"
+        )
+    return [jnp.asarray(array, dtype) for array in complex_pairs.split(arrays)]
+
+
+def half_squares(residuals: Callable[[PyTree, Any], Any]) -> Callable[[PyTree, Any], jax.Array]:
+    """The loss ½‖r‖²."""
+
+    def loss(params: PyTree, batch: Any) -> jax.Array:
+        values = as_residuals(residuals(params, batch), dtypes.scalar_dtype(params))
+        return vectors.dot(values, values) / 2
+
+    return loss
+
+
+def hessian(loss: Callable[[Vector], Any], point: Vector) -> Curvature:
+    """The Hessian, with the gradient linearized once."""
+    return Curvature(jax.linearize(jax.grad(lambda point: checked_loss(loss(point))), point)[1])
+
+
+def checked_loss(value: Any) -> jax.Array:
+    """What a user's `loss` returned."""
+    if not dtypes.is_floating(value) or jnp.ndim(value) or jnp.iscomplexobj(value):
+        raise ValueError(f"loss must return one real scalar, got {value!r}")
+    return jnp.asarray(value)
+
+
+def _linearize(function: Callable[[Vector], PyTree], point: Vector) -> tuple[Linear, Any]:
+    tree, push_tree = jax.linearize(function, point)
+    outputs, structure = jax.tree.flatten(tree)
+
+    def push(v: Vector) -> Vector:
+        return jax.tree.leaves(push_tree(v))
+
+    pull = jax.linear_transpose(push, point)
+    return Linear(outputs, push, lambda z: pull(z)[0]), structure
+
+
+def _with_jacobian(linear: Linear, point: Vector) -> tuple[Linear, jax.Array]:
+    """`linear` by products with the matrix J, and JᵀJ."""
+    columns = solvers.formed(linear.push, point)
+
+    def push(v: Vector) -> Vector:
+        return vectors.unravel(vectors.ravel(v) @ columns, linear.outputs)
+
+    def pull(z: Vector) -> Vector:
+        return vectors.unravel(columns @ vectors.ravel(z), point)
+
+    return Linear(linear.outputs, push, pull), columns @ columns.T
+
+
+def _gram(linear: Linear, metric: likelihoods.Metric) -> Curvature:
+    outputs, push, pull = linear
+    return Curvature(
+        lambda v: pull(metric.times(push(v))),
+        lambda weights: pull(metric.factor_times(vectors.unravel(weights, outputs))),
+        optax.tree.size(outputs),
+    )
+
+
+def pick_solver(
+    name: str, curvature: Curvature, point: Vector, damping: Scalar, max_iterations: Any
+) -> solvers.Solver:
+    """The solver called `name`, if the problem's size allows it."""
+    size, rows, combine_rows = optax.tree.size(point), curvature.rows, curvature.combine_rows
+    product = solvers.damped(curvature.times, damping)
+    if name == "auto":
+        few_rows = (
+            curvature.has_cheap_rows and 0 < rows <= _AUTO_SIDE and rows * size <= _AUTO_ENTRIES
+        )
+        undamped = isinstance(damping, float) and damping == 0
+        name = (
+            "dense" if size <= _AUTO_SIDE else "cg" if undamped or not few_rows else "sample_space"
+        )
+    if name == "dense":
+        if size > _LARGEST_SIDE:
+            raise ValueError(
+                f"solver='dense' takes at most {_LARGEST_SIDE} parameters, got {size}. Use "
+                "solver='cg'."
+            )
+        if curvature.whole is None:
+            return solvers.dense(solvers.formed(product, point))
+        return solvers.dense(
+            curvature.whole + damping * jnp.eye(len(curvature.whole), dtype=point[0].dtype)
+        )
+    if name == "cg" or combine_rows is None:
+        return functools.partial(solvers.conjugate_gradient, product, max_iterations=max_iterations)
+    if rows > _LARGEST_SIDE or rows * size > _MOST_ENTRIES:
+        raise ValueError(
+            f"solver='sample_space' takes at most {_LARGEST_SIDE} outputs and {_MOST_ENTRIES} "
+            f"outputs times parameters, got {rows} outputs and {size} parameters. Use solver='cg'."
+        )
+    return solvers.sample_space(product, point, max_iterations, combine_rows, rows, damping)
+
+
+def within_trust_region(curvature: Curvature, v: Vector, rate: Scalar, max_kl: Scalar) -> Vector:
+    """`v`, shrunk where needed until the step d = rate · v has ½ dᵀFd = max_kl."""
+    unit, peak = vectors.unit_peak(v)
+    bend = vectors.dot(unit, curvature.times(unit)) * rate**2
+    bends = bend > 0
+    allowed = jnp.sqrt(2 * max_kl / jnp.where(bends, bend, 1))
+    return optax.tree.where(bends & (allowed < peak), optax.tree.scale(allowed, unit), v)

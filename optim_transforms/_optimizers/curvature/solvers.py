@@ -1,0 +1,179 @@
+"""Solvers for (C + δI) v = g, where the curvature C is symmetric and known by its products."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import optax
+
+from optim_transforms._core.types import Scalar
+from optim_transforms._numerics import elementwise
+from optim_transforms._optimizers import soap
+from optim_transforms._optimizers.curvature import indefinite_solver, vectors
+from optim_transforms._optimizers.curvature.vectors import Vector
+
+Product: TypeAlias = Callable[[Vector], Vector]
+# Takes g. Returns v and the number of iterations.
+Solver: TypeAlias = Callable[[Vector], tuple[Vector, jax.Array]]
+
+# Each product holds a copy of the model's activations, so a matrix is formed in bands of rows.
+_ROWS_AT_ONCE = 64
+
+
+class Solution(NamedTuple):
+    """A direction of descent, and how well it solves its system."""
+
+    direction: Vector
+    relative_residual: jax.Array
+    iterations: jax.Array
+
+
+def damped(curvature: Product, damping: Scalar) -> Product:
+    """The product with C + δI."""
+    return lambda v: optax.tree.add_scale(curvature(v), damping, v)
+
+
+def solve(solver: Solver, product: Product, target: Vector) -> Solution:
+    """Runs `solver`. If that gives no finite direction of descent, the direction is `target`.
+
+    Derivatives are those of the exact solution for `product`, so they do not go through the solver.
+    """
+
+    def on_unit_scale(_: Product, g: Vector) -> tuple[Vector, jax.Array]:
+        unit, peak = vectors.unit_peak(g)
+        v, iterations = solver(unit)
+        return optax.tree.scale(peak, v), iterations
+
+    v, iterations = jax.lax.custom_linear_solve(
+        product, target, on_unit_scale, symmetric=True, has_aux=True
+    )
+    unit, peak = vectors.unit_peak(target)
+    unit_v, length = [a / peak for a in v], vectors.dot(unit, unit)
+    error = optax.tree.add_scale(product(unit_v), -1, unit)
+    residual = elementwise.root(elementwise.divide(vectors.dot(error, error), length))
+    descends = (vectors.dot(unit, unit_v) > 0) | (length == 0)
+    usable = vectors.is_finite(v) & jnp.isfinite(residual) & descends
+    return Solution(optax.tree.where(usable, v, target), jnp.where(usable, residual, 1), iterations)
+
+
+def formed(product: Product, like: Vector) -> jax.Array:
+    """The matrix whose rows are the products with the unit vectors."""
+    return rows(
+        lambda unit: vectors.ravel(product(vectors.unravel(unit, like))), vectors.ravel(like)
+    )
+
+
+def dense(matrix: jax.Array) -> Solver:
+    """Cholesky solves it, or else its eigenvalues, by their absolute values."""
+    matrix = jax.lax.stop_gradient(matrix)
+    noise = 4 * len(matrix) ** 0.5 * float(jnp.finfo(matrix.dtype).eps)
+    factor = jnp.linalg.cholesky(matrix)
+    # Each pivot is compared with its own diagonal entry, so badly scaled parameters still pass.
+    is_definite = jnp.all(jnp.diag(factor) ** 2 > noise * jnp.diag(matrix))
+
+    def solver(g: Vector) -> tuple[Vector, jax.Array]:
+        flat = vectors.ravel(g)
+
+        def by_sizes(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            # Reading the flag keeps XLA from lifting the work out of the loop.
+            return jnp.ones_like(carry[0]), indefinite_solver.solve(
+                jnp.where(carry[0], 0, matrix), flat, noise
+            )
+
+        # A loop that runs at most once. Under `vmap`, a `cond` would always run both branches.
+        first = is_definite, jax.scipy.linalg.cho_solve((factor, True), flat)
+        _, v = jax.lax.while_loop(lambda carry: ~carry[0], by_sizes, first)
+        return vectors.unravel(v, g), jnp.ones((), jnp.int32)
+
+    return solver
+
+
+class _Iterate(NamedTuple):
+    taken: jax.Array
+    running: jax.Array
+    v: Vector
+    residual: Vector
+    search: Vector
+    alignment: jax.Array
+    steepest: jax.Array
+
+
+def conjugate_gradient(
+    product: Product, g: Vector, max_iterations: Any, precondition: Product = lambda r: r
+) -> tuple[Vector, jax.Array]:
+    """Iterates until the residual is at rounding level, or the curvature is not positive."""
+    length = vectors.dot(g, g)
+    eps = float(jnp.finfo(length.dtype).eps)
+
+    def advance(old: _Iterate) -> _Iterate:
+        pushed = product(old.search)
+        bend = vectors.dot(old.search, pushed)
+        curvature = bend / vectors.dot(old.search, old.search)
+        positive = curvature > eps * old.steepest
+        # Negative curvature along the first direction still says how far to go down it.
+        step = elementwise.divide(old.alignment, jnp.abs(bend))
+        step = jnp.where(positive | (old.taken == 0), step, 0)
+        residual = optax.tree.add_scale(old.residual, -step, pushed)
+        guess = precondition(residual)
+        alignment = vectors.dot(residual, guess)
+        return _Iterate(
+            taken=old.taken + 1,
+            running=positive & (vectors.dot(residual, residual) > (8 * eps) ** 2 * length),
+            v=optax.tree.add_scale(old.v, step, old.search),
+            residual=residual,
+            search=optax.tree.add_scale(guess, alignment / old.alignment, old.search),
+            alignment=alignment,
+            steepest=jnp.maximum(old.steepest, curvature),
+        )
+
+    guess, count = precondition(g), jnp.zeros_like(length, jnp.int32)
+    first = _Iterate(
+        count, length > 0, optax.tree.scale(0, g), g, guess, vectors.dot(g, guess), 0 * length
+    )
+    last = jax.lax.while_loop(lambda it: it.running & (it.taken < max_iterations), advance, first)
+    return last.v, last.taken
+
+
+def sample_space(
+    product: Product,
+    like: Vector,
+    max_iterations: Any,
+    combine_rows: Callable[[jax.Array], Vector],
+    count: int,
+    damping: Scalar,
+) -> Solver:
+    """For C = XᵀX, with `combine_rows(z)` = Xᵀz: v = (g - Xᵀ(XXᵀ + δI)⁻¹Xg)/δ.
+
+    That formula loses digits when δ is small. As the preconditioner of conjugate gradients it
+    gets them back, usually in two or three iterations.
+    """
+    dtype, damping = like[0].dtype, jax.lax.stop_gradient(damping)
+    x = rows(lambda unit: vectors.ravel(combine_rows(unit)), jnp.zeros(count, dtype))
+    x = jax.lax.stop_gradient(x)
+    gram = soap.product(x, x.T)
+    # Below this floor the formula would not even be positive definite.
+    shift = jnp.maximum(damping, 64 * float(jnp.finfo(dtype).eps) * jnp.linalg.norm(gram))
+    factor = jax.scipy.linalg.cho_factor(gram + shift * jnp.eye(count, dtype=dtype))
+
+    def formula(residual: Vector) -> Vector:
+        flat = vectors.ravel(residual)
+        weights = jax.scipy.linalg.cho_solve(factor, soap.product(x, flat))
+        return vectors.unravel((flat - soap.product(weights, x)) / shift, residual)
+
+    return lambda g: conjugate_gradient(product, g, max_iterations, formula)
+
+
+def rows(row_for: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
+    """The matrix of `row_for` each unit vector shaped `like`."""
+    positions = jnp.arange(len(like))
+    # Equal bands, so that there is no shorter last one to compile as well.
+    bands = math.ceil(len(like) / _ROWS_AT_ONCE)
+    band = math.ceil(len(like) / bands)
+
+    def one(index: jax.Array) -> jax.Array:
+        return row_for(jnp.where(positions == index, 1, jnp.zeros_like(like)))
+
+    return jax.lax.map(one, jnp.arange(bands * band), batch_size=band)[: len(like)]

@@ -1,0 +1,1 @@
+"""Muon, AdaMuon and NorMuon. Start with `recipes`."""

@@ -1,0 +1,59 @@
+"""The block that orthogonalizes each matrix."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from optim_transforms._core import checks
+from optim_transforms._core.settings import Setting
+from optim_transforms._core.types import DType, PyTree, Transformation
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Declaration, Unit
+from optim_transforms._optimizers.muon.coefficients import Coefficients, checked
+from optim_transforms._optimizers.muon.polar_factor import Polar
+from optim_transforms._routing.find_matrices import Routing, finder
+
+
+def orthogonalize(
+    *,
+    coefficients: Any = None,
+    matrices: Routing | None = None,
+    layout: str | None = None,
+    matmul_dtype: DType | None = None,
+) -> Transformation:
+    """Moves the singular values of each matrix close to 1.
+
+    The Newton-Schulz iteration starts from X = N/‖N‖, and each row (a, b, c) sets A = XXᵀ and
+    X ← aX + (bA + cA²)X. The result ignores the scale of N, and 0 gives 0. Leaves that are not
+    matrices pass through. On a mesh, each device takes a share of whole matrices.
+
+    Args:
+        coefficients: One row (a, b, c) for each iteration, such as `polar_express()`. The default
+            is five rows of (3.4445, -4.7750, 2.0315), which send [0.01, 1] to [0.68, 1.14].
+            `zolotarev()` replaces the iteration with a rational function.
+        matrices: Overrides for `find_matrices`.
+        layout: As for `find_matrices`.
+        matmul_dtype: The format to which the operands of the large products are rounded: float32,
+            float16 or bfloat16. Sums stay float32. The default is float32 on a CPU, float16 on a
+            GPU and bfloat16 on a TPU. Float64 and complex matrices always get full precision.
+
+    Examples:
+        >>> tx, grads = ot.orthogonalize(), jnp.diag(jnp.array([100.0, 1.0]))
+        >>> print(jnp.diag(tx.update(grads, tx.init(grads))[0]).round(1))
+        [0.7 0.7]
+    """
+    function, dtype = checked("coefficients", coefficients), checks.matmul_dtype(matmul_dtype)
+    return orthogonalize_routed(finder(matrices, layout), function, dtype)
+
+
+def orthogonalize_routed(
+    find: Callable[[PyTree], Routing],
+    coefficients: Coefficients,
+    matmul_dtype: np.dtype | None = None,
+    **least_norm: Setting,
+) -> Transformation:
+    """`orthogonalize` for the matrices that `find` gives. `least_norm=` is a floor for ‖N‖."""
+    rule = functools.partial(Polar, coefficients, matmul_dtype)
+    return build(Declaration(rule, settings=least_norm, unit=Unit.STACK, routing=find))

@@ -1,0 +1,234 @@
+"""Muon and its adaptive variants."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optax
+
+from optim_transforms._blocks.branches import divide_by_root
+from optim_transforms._blocks.moments import first_moment, second_moment
+from optim_transforms._blocks.route import route
+from optim_transforms._blocks.scaling import scale_by_rate, scale_by_sign
+from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._core import checks
+from optim_transforms._core.settings import DECAY, setting
+from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
+from optim_transforms._engine.optimizer import optimizer_with_rate_inside
+from optim_transforms._optimizers.adam import scale_by_adam
+from optim_transforms._optimizers.muon import scaling
+from optim_transforms._optimizers.muon.coefficients import checked
+from optim_transforms._optimizers.muon.orthogonalize import orthogonalize_routed
+from optim_transforms._optimizers.muon.scaling import checked_scaling, scale_by_shape
+from optim_transforms._routing.find_matrices import Routing
+
+
+def muon(
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule = 0.95,
+    *,
+    nesterov: bool = True,
+    weight_decay: ScalarOrSchedule = 0.0,
+    scaling: str | Callable[[int, int], float] = "match_adamw",
+    coefficients: Any = None,
+    matrices: Routing | None = None,
+    fallback: AnyTransformation | None = None,
+    mu_dtype: DType | None = None,
+    cautious: bool = False,
+    layout: str | None = None,
+    matmul_dtype: DType | None = None,
+) -> Transformation:
+    """Muon: momentum, orthogonalized, for the hidden matrices; another optimizer for the rest.
+
+    M ← βM + (1-β) G; N = βM + (1-β) G; W ← W - η (s·NS(N) + λW), where NS is `orthogonalize`
+    (Jordan et al., 2024). Pass it the whole model: `find_matrices` picks the matrices.
+
+    Args:
+        learning_rate: η.
+        momentum: β, in [0, 1).
+        nesterov: Without it, N = M.
+        weight_decay: λ, for the matrices only.
+        scaling: `"match_adamw"` sets s = 0.2 √max(inputs, outputs), so that AdamW's η and λ carry
+            over. `"width"` sets s = √max(1, outputs/inputs), as Jordan does. A function
+            `scaling(inputs, outputs)` gives s itself.
+        coefficients: As for `orthogonalize`. `zolotarev()` is the fastest on a CPU.
+        matrices: Overrides for `find_matrices`.
+        fallback: A complete optimizer for the other leaves. The default is Adam with the same
+            rate, b1 0.9, b2 0.95 and no decay.
+        mu_dtype: The dtype of M, and of the default fallback's first moment.
+        cautious: Decay only the entries that the step shrinks anyway, as `add_decayed_weights` can.
+        layout: `"pytorch"` or `"maxtext"`, if the tree has that framework's names and axes.
+        matmul_dtype: As for `orthogonalize`. By default a GPU or TPU multiplies in 16 bits.
+
+    Examples:
+        >>> params = {"kernel": jnp.zeros((25, 25)), "bias": jnp.zeros(25)}
+        >>> grads = {"kernel": 1e6 * jnp.eye(25), "bias": jnp.ones(25)}
+        >>> tx = ot.muon(1.0)
+        >>> updates, _ = tx.update(grads, tx.init(params), params)
+        >>> print(f"{updates['kernel'][0, 0]:.1f} {updates['bias'][0]:.1f}")
+        -0.7 -1.0
+    """
+    factor = checked_scaling(scaling)
+    return _muon_family(
+        learning_rate,
+        _momentum(momentum, nesterov, mu_dtype),
+        lambda found: [scale_by_shape(found, factor)],
+        decay=add_decayed_weights(weight_decay, cautious=cautious),
+        coefficients=coefficients,
+        matmul_dtype=matmul_dtype,
+        matrices=matrices,
+        layout=layout,
+        fallback=_fallback(fallback, learning_rate, mu_dtype),
+    )
+
+
+def adamuon(
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule = 0.95,
+    *,
+    nesterov: bool = True,
+    weight_decay: ScalarOrSchedule = 0.0,
+    coefficients: Any = None,
+    matrices: Routing | None = None,
+    fallback: AnyTransformation | None = None,
+    mu_dtype: DType | None = None,
+    sign: bool = True,
+    eps: ScalarOrSchedule = 1e-8,
+    nu_dtype: DType | None = None,
+    cautious: bool = False,
+    layout: str | None = None,
+    matmul_dtype: DType | None = None,
+) -> Transformation:
+    """AdaMuon: `muon` with a second moment for each entry of the orthogonalized update.
+
+    O = NS(sign(N)); V ← βV + (1-β) O²; the direction is O/(√V + ε), scaled to an RMS of 0.2 in
+    each matrix (arXiv 2507.11005). The other arguments are those of `muon`.
+
+    Args:
+        sign: Without it, O = NS(N).
+        eps: ε.
+        nu_dtype: The dtype of V, and of the default fallback's second moment.
+
+    Examples:
+        >>> tx, grads = ot.adamuon(1.0), jnp.array([[1.0, 2.0], [3.0, -4.0]])
+        >>> print(tx.update(grads, tx.init(grads))[0].round(3))
+        [[-0.2 -0.2]
+         [-0.2  0.2]]
+    """
+    checks.flags(sign=sign)
+    decay = setting("momentum", momentum, DECAY)
+    nu = second_moment(decay, dtype=checks.buffer_dtype("nu_dtype", nu_dtype))
+    by_entry = divide_by_root(optax.identity(), nu, eps=eps)
+    return _muon_family(
+        learning_rate,
+        optax.chain(
+            _momentum(decay, nesterov, mu_dtype), scale_by_sign() if sign else optax.identity()
+        ),
+        lambda found: [by_entry, scaling.scale_to_adam_rms(found)],
+        decay=add_decayed_weights(weight_decay, cautious=cautious),
+        coefficients=coefficients,
+        matmul_dtype=matmul_dtype,
+        matrices=matrices,
+        layout=layout,
+        fallback=_fallback(fallback, learning_rate, mu_dtype, nu_dtype),
+    )
+
+
+def normuon(
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule = 0.95,
+    *,
+    nesterov: bool = True,
+    weight_decay: ScalarOrSchedule = 0.0,
+    coefficients: Any = None,
+    matrices: Routing | None = None,
+    fallback: AnyTransformation | None = None,
+    mu_dtype: DType | None = None,
+    b2: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+    cautious: bool = False,
+    layout: str | None = None,
+    matmul_dtype: DType | None = None,
+) -> Transformation:
+    """NorMuon: `muon` with one second moment for each output neuron, at almost no extra memory.
+
+    O = NS(N); v ← β₂v + (1-β₂) mean(O²); the direction is O/(√v + ε), scaled to an RMS of 0.2 in
+    each matrix (arXiv 2510.05491). The other arguments are those of `muon`.
+
+    Args:
+        b2: β₂, in [0, 1).
+        eps: ε.
+
+    Examples:
+        >>> print(ot.explain(ot.normuon(1e-3), jnp.zeros((8, 3))).rows[0].bytes)  # mu and nu
+        108
+    """
+    decay, eps = setting("b2", b2, DECAY), setting("eps", eps)
+
+    def by_neuron(found: Routing) -> list[Transformation]:
+        nu = scaling.second_moment_by_neuron(found, decay)
+        return [
+            divide_by_root(optax.identity(), nu, eps=eps),
+            scaling.scale_to_adam_rms(found),
+        ]
+
+    return _muon_family(
+        learning_rate,
+        _momentum(momentum, nesterov, mu_dtype),
+        by_neuron,
+        decay=add_decayed_weights(weight_decay, cautious=cautious),
+        coefficients=coefficients,
+        matmul_dtype=matmul_dtype,
+        matrices=matrices,
+        layout=layout,
+        fallback=_fallback(fallback, learning_rate, mu_dtype),
+    )
+
+
+def _muon_family(
+    learning_rate: ScalarOrSchedule,
+    before: AnyTransformation,
+    after: Callable[[Routing], Sequence[AnyTransformation]],
+    *,
+    decay: Transformation,
+    coefficients: Any,
+    matmul_dtype: DType | None,
+    matrices: Routing | None,
+    layout: str | None,
+    fallback: AnyTransformation,
+) -> Transformation:
+    rate, function = setting("learning_rate", learning_rate), checked("coefficients", coefficients)
+    dtype = checks.matmul_dtype(matmul_dtype)
+
+    def for_matrices(found: Routing) -> Transformation:
+        return optax.chain(
+            before,
+            orthogonalize_routed(lambda _: found, function, dtype),
+            *after(found),
+            decay,
+            scale_by_rate(rate),
+        )
+
+    return optimizer_with_rate_inside(
+        rate, route(for_matrices, fallback, matrices=matrices, layout=layout)
+    )
+
+
+def _momentum(decay: ScalarOrSchedule, nesterov: bool, mu_dtype: DType | None) -> Transformation:
+    dtype = checks.buffer_dtype("mu_dtype", mu_dtype)
+    return first_moment(setting("momentum", decay, DECAY), nesterov=nesterov, dtype=dtype)
+
+
+def _fallback(
+    given: AnyTransformation | None,
+    learning_rate: ScalarOrSchedule,
+    mu_dtype: DType | None,
+    nu_dtype: DType | None = None,
+) -> AnyTransformation:
+    if given is not None:
+        checks.transformation("fallback", given)
+        return given
+    # Blocks, not `adam`: with a second OptimizerState, `optax.tree.get` would find two counts.
+    return optax.chain(
+        scale_by_adam(0.9, 0.95, mu_dtype=mu_dtype, nu_dtype=nu_dtype),
+        scale_by_rate(setting("learning_rate", learning_rate)),
+    )

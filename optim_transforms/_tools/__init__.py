@@ -1,1 +1,0 @@
-"""Tools that show, read and move the state of any transformation."""

@@ -1,0 +1,196 @@
+"""Fills a new optimizer's state from saved buffers, and sets its counters and other scalars."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optim_transforms._core import paths
+from optim_transforms._core.roles import Role
+from optim_transforms._core.settings import Time
+from optim_transforms._core.states import Quantized
+from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._engine import storage
+from optim_transforms._inspect import optax_states, state_tree
+from optim_transforms._inspect.state_tree import Stage
+from optim_transforms._transfer import match
+from optim_transforms._transfer.match import Sources
+from optim_transforms._transfer.read import SavedRun
+from optim_transforms._transfer.step_counts import StepCounts, counts, own_steps
+
+
+def fill_state(
+    tx: AnyTransformation,
+    params: PyTree,
+    run: SavedRun,
+    remedy: str,
+    also_required: Collection[str] = (),
+) -> Any:
+    """A state for `tx` that continues `run`.
+
+    Args:
+        tx: The new transformation.
+        params: Its parameters.
+        run: What to carry.
+        remedy: Ends the error for something that would be dropped.
+        also_required: Buffers, besides the statistics, that may start fresh only for new leaves.
+    """
+    root = state_tree.parse_state(tx.init(params), params)
+    declared = state_tree.trace_init(tx, params, lambda top: list(map(_statistics, top.walk())))
+    statistics = dict(zip(root.walk(), declared, strict=True))
+    required = {node: {*names, *also_required} for node, names in statistics.items()}
+    taken = own_steps(run.old, state_tree.named_arrays(params))
+    resting = {name for name, steps in taken.items() if steps == 0 and run.step}
+    sources = match.assign_buffers(root, run.saved, required, resting, remedy)
+    pairs = match.same_stages(root, run.old, sources)
+    trained = {*run.idle, *(source.name for source in run.saved)}
+    step_counts = StepCounts(
+        sources, pairs, statistics, run.old, trained, taken, run.step, run.is_stated
+    )
+    steps = {node: step_counts.infer_step(node) for node in sources if node.shared}
+    dated = {node: count for node, count in steps.items() if count is not None}
+
+    _refuse_lost_time(root, run)
+
+    shared = {node: _carried(node, pairs.get(node), sources, run, n) for node, n in dated.items()}
+    for node, weight in _carried_weights(root, run.old, sources).items():
+        shared[node]["weight"] = weight
+    _refuse_unplaced(run, {pairs[node] for node in dated if node in pairs}, remedy)
+    for node, values in _derive(tx, params, root, dated, shared).items():
+        shared[node] = values | shared[node]
+
+    def changes(node: Stage) -> tuple[dict[str, Any], dict[str, Any]]:
+        buffers: dict[str, Any] = {field: {} for field in node.buffers}
+        for field, name, array, *_ in sources[node]:
+            buffers[field][name] = _stored_like(array, node.buffers[field][name], f"{field}/{name}")
+        return buffers, {f: _tree_like(node, f, value) for f, value in shared.get(node, {}).items()}
+
+    return root.rebuild(changes)
+
+
+def _statistics(node: Stage) -> Collection[str]:
+    return node.info.statistics if node.is_ours else optax_states.STATISTICS
+
+
+def _carried(
+    node: Stage, old: Stage | None, sources: Sources, run: SavedRun, steps: int
+) -> dict[str, Any]:
+    """The counters of a node, and the values that it takes from the same stage of the old state."""
+    values: dict[str, Any] = dict.fromkeys(node.fields(Role.COUNTER), steps)
+    if old is None:
+        return values
+    # A tally without the gradients that it counts would make the next mean too small.
+    fields = old.fields(Role.REPORT, *[Role.TALLY] * bool(sources[node]))
+    fields += old.fields(Role.CARRIED) if sources[node] or not node.buffers else []
+    fields += [field for field in old.fields(Role.UNKNOWN) if (old, field) in run.unknown]
+    fields += old.fields(Role.COUNTER) if len(values) > 1 else []
+    return values | {field: old.shared[field] for field in fields if field in node.shared}
+
+
+def _carried_weights(new: Stage, old: Stage | None, sources: Sources) -> dict[Stage, Any]:
+    """The old weight for each bias correction of a carried average. It knows the old decays."""
+    olds = {} if old is None else state_tree.corrected_averages(old)
+    weights = {each: node.shared["weight"] for node, averages in olds.items() for each in averages}
+    return {
+        node: weights[origin]
+        for node, averages in state_tree.corrected_averages(new).items()
+        for average in averages
+        if sources[average] and (origin := sources[average][0].node) in weights
+    }
+
+
+def _refuse_lost_time(root: Stage, run: SavedRun) -> None:
+    """Only `grouped` keeps the run's step apart from the count of a leaf that started late."""
+    olds = [] if run.old is None else [n for n in run.old.walk() if n is n.group and n.members]
+    if not olds or any(node.group for node in root.walk()):
+        return
+    steps = max(counts([list(olds[0].lineage())[2]]))
+    late = [group for group in olds if 0 < max(counts([group])) < steps]
+    for source in run.saved:
+        if source.node is not None and source.node.group in late:
+            raise ValueError(
+                f"{paths.label(source.name)} has taken {source.step} of the run's {steps} steps, "
+                "so its schedules would go back. Keep it under grouped, with its start."
+            )
+
+
+def _refuse_unplaced(run: SavedRun, continued: Collection[Stage], remedy: str) -> None:
+    for node, field in run.unknown:
+        if node not in continued:
+            raise ValueError(
+                f"The old state's {field!r}, in {node.kind}, would be dropped: it belongs to no "
+                f"parameter, and the new optimizer has fewer such stages, or more. {remedy}"
+            )
+
+
+def _derive(
+    tx: AnyTransformation,
+    params: PyTree,
+    root: Stage,
+    dated: dict[Stage, int],
+    known: dict[Stage, dict[str, Any]],
+) -> dict[Stage, dict[str, Any]]:
+    """The scalars that our blocks derive from their settings, where the old state lacks them."""
+    wanted = [
+        node
+        for node in dated
+        if node.is_ours and set(node.fields(Role.DERIVED, Role.REPORT)) - known[node].keys()
+    ]
+
+    def evaluate(traced: Stage) -> list[dict[str, Any]]:
+        info = {node: other.info for node, other in zip(root.walk(), traced.walk(), strict=True)}
+        values = []
+        for node in wanted:
+            after = info[node].scalars_after
+            if after is None and (fields := node.fields(Role.DERIVED)):
+                raise ValueError(
+                    f"{fields[0]!r} of {node.kind} follows from its block's settings, but tx.init "
+                    "does not call that block's init. Pass the transformation itself."
+                )
+            values.append({} if after is None else after(_time(node, dated)))
+        return values
+
+    values = state_tree.trace_init(tx, params, evaluate, run=True) if wanted else []
+    return dict(zip(wanted, values, strict=True))
+
+
+def _time(node: Stage, dated: dict[Stage, int]) -> Time:
+    groups = [above for above in node.lineage() if above is above.group]
+    if not groups:
+        return Time(dated[node])
+    # The outermost `grouped` has the run's step. It holds its groups in a tuple.
+    run = dated.get(list(groups[-1].lineage())[2], 0)
+    return Time(dated[node], run - dated.get(groups[0], 0))
+
+
+def _tree_like(node: Stage, field: str, value: Any) -> Any:
+    arrays, (targets, structure) = jax.tree.leaves(value), jax.tree.flatten(node.shared[field])
+    if (old := list(map(jnp.shape, arrays))) != (new := list(map(jnp.shape, targets))):
+        if node.roles[field] is Role.REPORT:
+            return node.shared[field]
+        raise ValueError(
+            f"The old state's {field!r}, in {node.kind}, has shapes {old}, but the new one needs "
+            f"{new}. To start it afresh, put its name in discard=."
+        )
+    return jax.tree.unflatten(structure, map(_like, arrays, targets))
+
+
+def _stored_like(value: Any, target: Any, seed: str) -> Any:
+    """A buffer in the storage of `target`."""
+    if type(target) is tuple:
+        return tuple(_stored_like(*pair, seed) for pair in zip(value, target, strict=True))
+    arrays, (targets, structure) = jax.tree.leaves(value), jax.tree.flatten(target)
+    if isinstance(value, Quantized) == isinstance(target, Quantized):
+        return jax.tree.unflatten(structure, map(_like, arrays, targets))
+    (array,) = jax.tree.leaves(storage.values(value))
+    if not isinstance(target, Quantized):
+        return jax.tree.unflatten(structure, [_like(array, *targets)])
+    placed = _like(array, jnp.zeros_like(targets[0], jnp.float32))
+    return storage.write(placed, target, paths.fingerprint(seed))
+
+
+def _like(value: Any, target: Any) -> jax.Array:
+    """`value`, typed and placed as `target`; a copy, so that either state may be donated."""
+    array = jnp.array(value, jnp.asarray(target).dtype)
+    return jax.device_put(array, target.sharding) if getattr(target, "committed", False) else array

@@ -1,0 +1,162 @@
+"""Pairs saved buffers with a new state's blocks, and refuses what would be lost or misread."""
+
+import collections
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from optim_transforms._core import paths
+from optim_transforms._core.roles import Role
+from optim_transforms._engine.leaves import shape_of
+from optim_transforms._inspect.state_tree import Stage
+from optim_transforms._transfer import compatibility
+
+
+class SavedBuffer(NamedTuple):
+    """One buffer of one parameter, with the steps behind it and, if known, its block."""
+
+    field: str
+    name: str
+    array: Any
+    step: int
+    node: Stage | None = None
+
+
+Sources = dict[Stage, list[SavedBuffer]]
+
+_USERS_RULE = (
+    " A block of leafwise or matrixwise takes all of its buffers or none, and only from such a "
+    "block with the same buffer names."
+)
+
+
+def assign_buffers(
+    root: Stage,
+    saved: list[SavedBuffer],
+    required: Mapping[Stage, Collection[str]],
+    resting: Collection[str],
+    remedy: str,
+) -> Sources:
+    """The saved buffers that each node takes. Buffers of one name pair up in chain order.
+
+    The leaves in `resting` have never moved, so their buffers may start fresh.
+    """
+    waiting = collections.defaultdict(list)
+    for source in saved:
+        waiting[compatibility.user_buffers(source.node), source.field, source.name].append(source)
+    known = {source.name for source in saved}
+    sources: Sources = {node: [] for node in root.walk()}
+    lacking = []
+    for node in sources:
+        absent = []
+        for field, named in node.buffers.items():
+            queues = (waiting[compatibility.user_buffers(node), field, name] for name in named)
+            found = [queue.pop(0) for queue in queues if queue]
+            missing = sorted(named.keys() - {source.name for source in found})
+            moved = [name for name in missing if name not in resting]
+            if found:
+                _check_block(
+                    node, found, [] if node.roles.get(field) is Role.LOOSE_BUFFERS else missing
+                )
+            elif field in required[node] and moved and (not known or known.intersection(moved)):
+                lacking.append((field, min(known.intersection(moved) or moved)))
+            absent += [] if found else [(field, missing[0])]
+            sources[node] += found
+        # The buffers of a user's block share its step, by which its rule may correct their bias.
+        lacking += absent if sources[node] and compatibility.user_buffers(node) else []
+    has_users = any(map(compatibility.user_buffers, [*sources, *(source.node for source in saved)]))
+    users = _USERS_RULE if has_users else ""
+    if lacking:
+        field, name = lacking[0]
+        raise ValueError(
+            f"The old state has no {field!r} for {paths.label(name)} in such a block, so it "
+            "belongs to another kind of optimizer. Use the same kind, or start afresh with "
+            f"tx.init(params).{users}"
+        )
+    if dropped := [source for queue in waiting.values() for source in queue]:
+        raise ValueError(
+            f"The old state's {dropped[0].field!r} for {paths.label(dropped[0].name)} would be "
+            f"dropped: the new optimizer keeps no such buffer. {remedy}{users}"
+        )
+    return sources
+
+
+def same_stages(new: Stage, old: Stage | None, sources: Sources) -> dict[Stage, Stage]:
+    """For each new node that the old state also has, that old node.
+
+    A node that takes buffers is paired by them. Others of one class pair up in order, if each state
+    has as many under the same labels, or has only one.
+    """
+    pairs = {}
+    for node, taken in sources.items():
+        if taken and (origin := taken[0].node) is not None and origin.kind == node.kind:
+            pairs[node] = origin
+    if old is None:
+        return pairs
+
+    def is_consistent(node: Stage, other: Stage) -> bool:
+        inside = set(other.walk())
+        return all(source.node in inside for inner in node.walk() for source in sources[inner])
+
+    def pair_by(key: Callable[[Stage], Any], most: float) -> None:
+        groups: dict[Any, tuple[list[Stage], list[Stage]]] = collections.defaultdict(
+            lambda: ([], [])
+        )
+        for side, root in enumerate((new, old)):
+            for node in root.walk():
+                groups[node.kind, tuple(node.shared), key(node)][side].append(node)
+        for news, olds in groups.values():
+            for node, other in (
+                zip(news, olds, strict=False) if len(news) == len(olds) <= most else ()
+            ):
+                is_free = node not in pairs and other not in pairs.values()
+                if (
+                    is_free
+                    and not _in_other_groups(node, other)
+                    and (most == 1 or is_consistent(node, other))
+                ):
+                    pairs[node] = other
+
+    pair_by(lambda node: (node.labels, accumulators(node)), float("inf"))
+    pair_by(lambda node: None, 1)
+    return pairs
+
+
+def _in_other_groups(new: Stage, old: Stage) -> bool:
+    if new.group is None or old.group is None:
+        return False
+    ours, theirs = new.group.members, old.group.members
+    return ours != theirs and ours.isdisjoint(theirs)
+
+
+def accumulators(node: Stage) -> int:
+    """How many accumulators hold `node`, itself included. Each slows the clock of what it holds."""
+    return sum(bool(above.fields(Role.TALLY) and above.children) for above in node.lineage())
+
+
+def _check_block(node: Stage, found: list[SavedBuffer], missing: list[str]) -> None:
+    first = found[0]
+    apart = (
+        "Leaves of one block share its step count: give it a start of its own, with grouped's "
+        "starts=, or an optax.partition of its own."
+    )
+    if missing and node.fields(Role.TALLY):
+        apart = "It is being accumulated: transfer right after a real step."
+    if missing:
+        raise ValueError(
+            f"The old state has {first.field!r} for {paths.label(first.name)} but not for "
+            f"{paths.label(missing[0])}, which is missing or new. {apart}"
+        )
+    for source in found:
+        where, shape = paths.label(source.name), shape_of(node.buffers[source.field][source.name])
+        if shape_of(source.array) != shape:
+            raise ValueError(
+                f"The old state's {source.field!r} for {where} has shape "
+                f"{shape_of(source.array)}, but the new one needs {shape}."
+            )
+        if source.step != first.step:
+            raise ValueError(
+                f"{paths.label(first.name)} has taken {first.step} steps and {where} has taken "
+                f"{source.step}. {apart}"
+            )
+    for origin in {source.node for source in found}:
+        compatibility.check(node, origin, first.field)

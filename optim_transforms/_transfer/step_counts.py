@@ -1,0 +1,148 @@
+"""Finds how many steps lie behind each stage of a new state.
+
+Stages may disagree: a partition that started late has a count of its own, and one under an
+accumulator counts real steps while the others count calls.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable, Mapping
+
+from optim_transforms._core.roles import Role
+from optim_transforms._core.states import GroupedState
+from optim_transforms._inspect import state_tree
+from optim_transforms._inspect.state_tree import Stage
+from optim_transforms._transfer import compatibility
+from optim_transforms._transfer.match import Sources, accumulators
+
+
+@dataclasses.dataclass
+class StepCounts:
+    """Dates the nodes of a new state.
+
+    Attributes:
+        sources: The buffers that each new node takes. The first key is the root.
+        pairs: The old node for each new one that has one.
+        statistics: The buffers of each new node that cannot start afresh in mid-run.
+        old: The old state, if it is one of JAX.
+        trained: The parameters that the old state speaks of, less those that were discarded.
+        taken: The steps of each parameter under an old `grouped`.
+        overall: The step of a stage that nothing else dates.
+        is_stated: Whether the user gave `overall`.
+    """
+
+    sources: Sources
+    pairs: dict[Stage, Stage]
+    statistics: Mapping[Stage, Collection[str]]
+    old: Stage | None
+    trained: Collection[str]
+    taken: Mapping[str, int]
+    overall: int
+    is_stated: bool
+
+    def infer_step(self, node: Stage) -> int | None:
+        """The steps behind a node, or `None` if it starts fresh."""
+        if self.sources[node]:
+            return max(source.step for source in self.sources[node])
+        # The run goes on, though every leaf that it has trained so far may now be frozen.
+        is_run = isinstance(node.value, GroupedState) and not node.labels
+        if not is_run and self._starts_fresh(node):
+            return None
+        if node in self.pairs and (own := counts([self.pairs[node]])):
+            return max(own)
+        if is_run and self.old is None:
+            return self.overall
+        if (steps_of_members := self._as_before(node)) is not None:
+            return steps_of_members
+        depth, scopes = accumulators(node), list(node.lineage())
+        for scope in (scope for scope in scopes if scope.labels == node.labels):
+            if steps := self._steps(n for n in scope.walk() if accumulators(n) == depth):
+                return max(steps)
+        alike = self._under_same_labels(node)
+        at_depth = counts(other for other in alike if accumulators(other) == depth)
+        if steps := at_depth or counts(alike if node.labels else []):
+            return max(steps)
+        if self._is_ambiguous(node):
+            return self._stated(node)
+        return max(next(filter(None, (self._steps(s.walk()) for s in scopes)), [self.overall]))
+
+    def _as_before(self, node: Stage) -> int | None:
+        """The old steps of the leaves of this node's group, where no buffer tells them."""
+        if node.group is None or self._steps(node.group.walk()):
+            return None
+        return max((self.taken[n] for n in node.group.members if n in self.taken), default=None)
+
+    def _starts_fresh(self, node: Stage) -> bool:
+        if self._as_before(node) == 0:
+            return True
+        # Such a stage may correct the bias of what it holds by its own count.
+        holds_something = (node.buffers and not node.fields(Role.TALLY)) or (
+            node.fields(Role.UNKNOWN) and node not in self.pairs
+        )
+        if holds_something and (not node.is_ours or compatibility.user_buffers(node)):
+            return True
+        if node in self._corrections and not self._corrects_a_carried_average(node):
+            return True
+        for scope in node.lineage():
+            nodes = list(scope.walk())
+            if self._steps(nodes):
+                return False
+            if names := {name for n in nodes for arrays in n.buffers.values() for name in arrays}:
+                if any(not n.buffers.keys().isdisjoint(self.statistics[n]) for n in nodes):
+                    return True
+                if self.trained and names.isdisjoint(self.trained):
+                    return not self._ran_without_buffers(scope)
+        return False
+
+    def _corrects_a_carried_average(self, correction: Stage) -> bool:
+        *earlier, last = self._corrections[correction]
+        olds = {} if self.old is None else state_tree.corrected_averages(self.old)
+        # If a new block of a user's lies between, the old state tells whose correction this is.
+        return bool(self.sources[last]) or any(
+            origin is None or not origin.is_ours or any(origin in each for each in olds.values())
+            for origin in (source.node for average in earlier for source in self.sources[average])
+        )
+
+    def _ran_without_buffers(self, scope: Stage) -> bool:
+        """Whether the old state has this partition, with a count and nothing else."""
+        alike = self._under_same_labels(scope) if scope.labels else []
+        return bool(counts(alike)) and not any(other.buffers for other in alike)
+
+    def _is_ambiguous(self, node: Stage) -> bool:
+        olds = [] if self.old is None else list(self.old.walk())
+        has_slow_partition = any(other.labels and accumulators(other) for other in olds)
+        return bool(node.labels) and has_slow_partition and len(set(counts(olds))) > 1
+
+    def _stated(self, node: Stage) -> int:
+        if self.is_stated:
+            return self.overall
+        raise ValueError(
+            f"The partition {'/'.join(node.labels)!r} is not in the old state, whose own "
+            "partitions differ in their steps. Keep its old label, or pass its count as step=."
+        )
+
+    def _under_same_labels(self, node: Stage) -> list[Stage]:
+        olds = [] if self.old is None else self.old.walk()
+        return [other for other in olds if other.labels == node.labels]
+
+    def _steps(self, nodes: Iterable[Stage]) -> list[int]:
+        return [source.step for node in nodes for source in self.sources[node]]
+
+    @functools.cached_property
+    def _corrections(self) -> dict[Stage, list[Stage]]:
+        return state_tree.corrected_averages(next(iter(self.sources)))
+
+
+def counts(nodes: Iterable[Stage]) -> list[int]:
+    """The values of the step counters of `nodes`."""
+    return [count for node in nodes for count in node.integers(Role.COUNTER)]
+
+
+def own_steps(old: Stage | None, params: Iterable[str]) -> dict[str, int]:
+    """The steps of each leaf in the groups of `old`, and 0 for those that it has frozen."""
+    groups = [node for node in old.walk() if node is node.group] if old else []
+    # Inside a partition, a leaf that is in no group may be another optimizer's.
+    steps = dict.fromkeys(params, 0) if any(not group.labels for group in groups) else {}
+    for group in groups:
+        steps |= dict.fromkeys(group.members, max(counts([group])))
+    return steps

@@ -1,0 +1,71 @@
+"""Every workaround for XLA, and every test of JAX's version.
+
+tests/test_xla.py has a test for each, which fails when it is no longer needed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+
+def false_once_ready(stack: jax.Array) -> jax.Array:
+    """False, but only when `stack` has been computed.
+
+    XLA cannot see through the loop. It would fold a comparison away, or fuse it into the next round
+    and keep `stack` alive for that, and on a CPU it ignores `optimization_barrier`.
+    """
+    flag = jnp.isnan(jax.lax.stop_gradient(stack[0, 0, 0]))
+    return jax.lax.while_loop(lambda flag: flag, jnp.logical_not, flag)
+
+
+def after(never: jax.Array | None, array: jax.Array) -> jax.Array:
+    if never is None:
+        return array
+    waiting = jnp.where(never, 0, array)
+    # Inside a user's shard_map, a leaf that all devices share must not come to vary among them.
+    return waiting if jax.typeof(waiting) == jax.typeof(array) else array
+
+
+def sharding_barrier(array: jax.Array) -> jax.Array:
+    """`array`, through a reduction, which shardings cross last.
+
+    So the free axes of a stage follow the parameter, not the stage after it. A sum over an axis of
+    length 1 would do on a CPU, but the compilers for GPUs and TPUs remove it too early.
+    """
+    if jnp.iscomplexobj(array):
+        return jax.lax.complex(sharding_barrier(array.real), sharding_barrier(array.imag))
+    return jnp.broadcast_to(array, (2, *array.shape)).max(0)
+
+
+def constrain(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
+    """`with_sharding_constraint`, for a `spec` that leaves some axes free."""
+    if mesh.manual_axes and jax.__version_info__ < (0, 8):
+        return array  # that JAX refuses these constraints inside a user's shard_map
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+
+
+def fusion_barrier(buffers: Any, step: jax.Array) -> Any:
+    """`buffers`, such that what reads them cannot fuse with what computes them.
+
+    On a CPU, XLA would compute them again inside the step, and copy the old ones for that. It
+    ignores `optimization_barrier` there, but it cannot see through a loop, though that never runs.
+    """
+    if not isinstance(step, jax.core.Tracer):
+        return buffers
+
+    def through_loop() -> Any:
+        def spoil(carry: Any) -> Any:
+            return jnp.zeros_like(step), jax.tree.map(lambda x: x + x, carry[1])
+
+        return jax.lax.while_loop(lambda carry: carry[0] < 0, spoil, (step, buffers))[1]
+
+    return jax.lax.platform_dependent(cpu=through_loop, default=lambda: buffers)
+
+
+def unbatched_on_cpu(function: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> Any:
+    # On a CPU, a batched call of LAPACK waits for XLA's own threads. Two at once can hang for good.
+    one_at_a_time = jax.custom_batching.sequential_vmap(function)
+    return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=function)
