@@ -3,12 +3,15 @@
 tests/test_xla.py has a test for each, which fails when it is no longer needed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+# That XLA gives a CPU's float32 products to XNNPACK, where Zolotarev's race to wrong results.
+HAS_XNNPACK_RACE = jax.__version_info__ < (0, 8, 2)
 
 
 def false_once_ready(stack: jax.Array) -> jax.Array:
@@ -22,6 +25,7 @@ def false_once_ready(stack: jax.Array) -> jax.Array:
 
 
 def after(never: jax.Array | None, array: jax.Array) -> jax.Array:
+    """`array`, which cannot be computed before the flag `never`, or lifted out of its loop."""
     if never is None:
         return array
     waiting = jnp.where(never, 0, array)
@@ -66,6 +70,36 @@ def fusion_barrier(buffers: Any, step: jax.Array) -> Any:
 
 
 def unbatched_on_cpu(function: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> Any:
-    # On a CPU, a batched call of LAPACK waits for XLA's own threads. Two at once can hang for good.
+    """`function(matrix)`. On a CPU, two batched calls of LAPACK at once can hang for good."""
     one_at_a_time = jax.custom_batching.sequential_vmap(function)
     return jax.lax.platform_dependent(matrix, cpu=one_at_a_time, default=function)
+
+
+def false_once_exchanged(stack: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`stack`, and `false_once_ready` for an accelerator, where it costs no collective.
+
+    Left to itself, that scheduler would start the exchanges of all rounds at once.
+    """
+    return jax.lax.optimization_barrier((stack, jnp.array(False)))
+
+
+def tied_to(array: jax.Array, reference: jax.Array) -> jax.Array:
+    """`array`, on the devices of `reference` and sharded like it.
+
+    Auto axes have no sharding to read while tracing. The compiler carries it through this selection
+    first, and folds the selection away afterwards.
+    """
+    return jnp.where(False, reference.astype(array.dtype), array)
+
+
+def fused_reduce(
+    pair: tuple[jax.Array, jax.Array], combine: Callable[..., jax.Array], axes: Sequence[int]
+) -> tuple[jax.Array, jax.Array]:
+    """Two reductions from 0. On a CPU, XLA would write out the input of a single one."""
+    zeros = tuple(array.dtype.type(0) for array in pair)
+    return jax.lax.reduce(pair, zeros, lambda a, b: tuple(map(combine, a, b)), axes)
+
+
+def partitions(spec: PartitionSpec) -> Any:
+    """The mesh axes of each dimension. Newer JAX refuses to iterate over an `unreduced` spec."""
+    return getattr(spec, "partitions", spec)

@@ -11,7 +11,7 @@ from optim_transforms._core.states import BiasCorrectionState
 from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine import leaves, protocol
 from optim_transforms._engine.block import build
-from optim_transforms._engine.declaration import Declaration, SharedScalar
+from optim_transforms._engine.declaration import Declaration
 from optim_transforms._numerics import elementwise
 
 
@@ -30,14 +30,18 @@ def bias_correction(decay: ScalarOrSchedule) -> Transformation:
         [4.]
     """
     checked = setting("decay", decay, DECAY)
-    weight = SharedScalar(lambda weight, time: next_weight(weight, checked(time)), True)
+
+    def advance(time: Time, weight: jax.Array) -> dict[str, Scalar]:
+        weight = next_weight(weight, checked(time))
+        return {"weight": weight, "scale": elementwise.reciprocal(weight)}
+
     return build(
         Declaration(
             lambda update, scale: scale * update,
             BiasCorrectionState,
             settings={"decay": checked},
-            scalars={"weight": weight},
-            derive=lambda weight: {"scale": elementwise.reciprocal(weight)},
+            scalars=("weight",),
+            advance=advance,
         )
     )
 

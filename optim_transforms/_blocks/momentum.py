@@ -9,7 +9,7 @@ from optim_transforms._core import checks, states
 from optim_transforms._core.settings import DECAY, FRACTION, Setting, Time, cast, setting
 from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import build
-from optim_transforms._engine.declaration import Buffer, Declaration, SharedScalar, Store
+from optim_transforms._engine.declaration import Buffer, Declaration, Store
 
 _FORMS = ("sutskever", "pytorch_note", "pytorch")
 
@@ -84,7 +84,7 @@ def look_ahead(
     checks.choice("form", form, _FORMS)
     has_rate_inside = form == "sutskever"
 
-    def reach(_: jax.Array, time: Time) -> Scalar:
+    def reach_after(time: Time) -> Scalar:
         if has_rate_inside:
             return -cast(decay.ahead(time), float)
         if form == "pytorch_note":
@@ -103,6 +103,7 @@ def look_ahead(
             states.LookAheadVelocityState if has_rate_inside else states.LookAheadMomentumState,
             {"trace": Buffer(dtype=dtype)},
             {"rate": rate, "decay": decay},
-            scalars={"reach": SharedScalar(reach)},
+            scalars=("reach",),
+            advance=lambda time, reach: {"reach": reach_after(time)},
         )
     )

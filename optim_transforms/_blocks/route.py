@@ -1,13 +1,17 @@
 """The block that sends the matrices to one transformation and the other leaves to another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import optax
 
+from optim_transforms._blocks.scaling import scale_by_rate
 from optim_transforms._core import checks, paths
+from optim_transforms._core.settings import Setting
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
-from optim_transforms._engine import float32_chain, introspection, leaves, protocol
+from optim_transforms._engine import introspection, leaves, protocol
+from optim_transforms._engine.float32_chain import in_float32
+from optim_transforms._engine.optimizer import optimizer_with_rate_inside
 from optim_transforms._routing.find_matrices import Routing, finder
 
 
@@ -46,31 +50,56 @@ def route(
             f"orthogonalize(matrices=found), got a {type(on_matrices).__name__}"
         )
     checks.transformation("on_others", on_others)
-    find = finder(matrices, layout)
 
-    def partition(tree: PyTree, found: Routing) -> Transformation:
+    def partition(found: Routing) -> Transformation:
         checks.transformation("The result of on_matrices", block := on_matrices(dict(found)))
-        names, _, structure = paths.flatten_with_names(tree)
-        labels = structure.unflatten("matrices" if found.get(n) else "fallback" for n in names)
-        sides = {
-            "matrices": float32_chain.in_float32(block),
-            "fallback": float32_chain.in_float32(on_others),
-        }
-        # Labels shaped like an Equinox module can be called, so they go in behind a function.
-        return optax.partition(sides, lambda _: labels)
 
-    def init(params: PyTree) -> Any:
-        found = find(params)
-        return introspection.attach(partition(params, found).init(params), routing=found)
+        def labels(tree: PyTree) -> PyTree:
+            names, _, structure = paths.flatten_with_names(tree)
+            return structure.unflatten("matrices" if found.get(n) else "fallback" for n in names)
+
+        sides = {"matrices": in_float32(block), "fallback": in_float32(on_others)}
+        tx = optax.partition(sides, labels)
+        return tx._replace(init=lambda params: introspection.attach(tx.init(params), routing=found))
+
+    routed = for_routing(finder(matrices, layout), partition)
 
     def update(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, Any]:
         checks.state(state, optax.PartitionState)
         working = leaves.broadcast_nones(leaves.align(updates, params))
-        found = find(working if params is None else params)
+        return routed.update(working, state, params, **extra)
+
+    return protocol.transformation(routed.init, update)
+
+
+def for_routing(
+    find: Callable[[PyTree], Routing], block_for: Callable[[Routing], Transformation]
+) -> Transformation:
+    """A block that can be built only once the matrices of the tree are known."""
+
+    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+        block = block_for(find(updates if params is None else params))
         # A leaf that does not train is None in the updates, and Optax's blocks need the same here.
         floating = leaves.map_floating(lambda param: param, params)
-        return partition(working, found).update(working, state, floating, **extra)
+        return block.update(updates, state, floating, **extra)
 
-    return protocol.transformation(init, update)
+    return protocol.transformation(lambda params: block_for(find(params)).init(params), update)
+
+
+def matrix_optimizer(
+    rate: Setting,
+    blocks: Callable[[Routing], Sequence[AnyTransformation]],
+    fallback: AnyTransformation,
+    matrices: Routing | None,
+    layout: str | None,
+) -> Transformation:
+    """`blocks` and the learning rate for the matrices, and a complete optimizer for the rest."""
+    checks.transformation("fallback", fallback)
+
+    def on_matrices(found: Routing) -> Transformation:
+        return optax.chain(*blocks(found), scale_by_rate(rate))
+
+    sides = route(on_matrices, fallback, matrices=matrices, layout=layout)
+    return optimizer_with_rate_inside(rate, sides)

@@ -9,7 +9,7 @@ from optim_transforms._core.settings import FINITE, setting
 from optim_transforms._core.states import BlockState
 from optim_transforms._core.types import ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import GIVEN, build
-from optim_transforms._engine.declaration import Buffer, Declaration, Unit
+from optim_transforms._engine.declaration import Buffer, Declaration
 from optim_transforms._engine.rule import keywords
 from optim_transforms._routing.find_matrices import Routing, finder
 
@@ -93,7 +93,7 @@ def matrixwise(
          [0.75 0.5 ]]
     """
     routing = finder(matrices, layout)
-    return _declare(rule, buffers, settings, seed=seed, unit=Unit.MATRIX, routing=routing)
+    return _declare(rule, buffers, settings, seed=seed, per_matrix=True, routing=routing)
 
 
 def _declare(rule: Any, buffers: Any, settings: Any, **more: Any) -> Transformation:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import dtypes, paths, states
+from optim_transforms._core import dtypes, nesting, paths, states
 from optim_transforms._core.paths import is_masked, name_of, with_paths
 from optim_transforms._core.types import PyTree
 
@@ -61,18 +61,6 @@ def whole_model(tree: PyTree) -> PyTree:
     return jax.tree.map(shown, tree, is_leaf=is_masked)
 
 
-# These hand the output of their inner transformation on, and its zeros stay zeros.
-_TRANSPARENT = (
-    states.AccumulateState,
-    states.WeightedAccumulateState,
-    states.AveragedState,
-    states.CompensatedState,
-    states.MonitoredState,
-    states.StochasticRoundingState,
-    optax.ApplyIfFiniteState,
-)
-
-
 def placeholders(params: dict[str, Any], present: Collection[str]) -> dict[str, Hidden | None]:
     """What an optimizer is shown in place of each of `params` that is not `present`."""
 
@@ -100,10 +88,10 @@ def from_stored(state: Any, init: Callable[[], Any]) -> Any:
     template = dict(jax.tree.leaves_with_path(jax.eval_shape(init), is_leaf=_is_hidden))
     return jax.tree.map_with_path(
         lambda path, x: (
-            template[path] if _is_masked_node(x) and _is_hidden(template.get(path)) else x
+            template[path] if paths.is_masked(x) and _is_hidden(template.get(path)) else x
         ),
         state,
-        is_leaf=_is_masked_node,
+        is_leaf=paths.is_masked,
     )
 
 
@@ -125,17 +113,14 @@ def members(group: states.GroupState) -> set[str]:
 
 
 def _trained(state: Any) -> set[str] | None:
-    while isinstance(state, _TRANSPARENT):
+    while not isinstance(state, states.GroupedState):
+        # A wrapper hands the output of its inner transformation on, and its zeros stay zeros.
+        if not (nesting.wrapper(state) or isinstance(state, optax.ApplyIfFiniteState)):
+            return None
         state = state.inner_state
-    if not isinstance(state, states.GroupedState):
-        return None
     nested = ((group, _trained(group.inner_state)) for group in state.groups)
     return set().union(*(members(group) if inner is None else inner for group, inner in nested))
 
 
 def _is_hidden(node: Any) -> bool:
     return isinstance(node, Hidden)
-
-
-def _is_masked_node(node: Any) -> bool:
-    return isinstance(node, optax.MaskedNode)

@@ -2,7 +2,7 @@
 
 import collections
 import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -84,6 +84,18 @@ def children(node: Any) -> tuple[list[tuple[str, Any]], Any]:
     """The (key, child) pairs of a container, and the structure that puts it together again."""
     entries, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     return [(name_of(path), child) for path, child in entries], structure
+
+
+def find(wanted: Callable[[Any], Any], tree: PyTree, *, nested: bool = False) -> list[Any]:
+    """The containers and leaves that `wanted` picks, in order. With `nested`, those inside too."""
+    found = []
+
+    def stops(node: Any) -> bool:
+        found.extend([node] if (is_wanted := bool(wanted(node))) else [])
+        return is_wanted and not nested
+
+    jax.tree.leaves(tree, is_leaf=stops)
+    return found
 
 
 def is_box(node: Any) -> bool:

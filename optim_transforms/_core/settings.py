@@ -47,6 +47,11 @@ class Time(NamedTuple):
         return cls(taken, extra.get(STEP_OFFSET))
 
     @property
+    def last_step(self) -> "Time":
+        """The time at which the last of a known number of steps began."""
+        return self._replace(taken=jnp.int32(max(self.taken - 1, 0)))
+
+    @property
     def in_run(self) -> Any:
         """The steps that the run has taken."""
         return self.taken if self.missed is None else self.taken + self.missed

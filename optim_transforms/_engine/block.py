@@ -1,7 +1,7 @@
 """Makes a transformation of a declaration: its state, and its step over a tree."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,11 +14,11 @@ from optim_transforms._core.settings import Setting, Time
 from optim_transforms._core.states import BlockState
 from optim_transforms._core.types import PyTree, Transformation
 from optim_transforms._engine import introspection, leaves, masks, protocol, rule, storage
-from optim_transforms._engine.declaration import Declaration, SharedScalar, Unit
+from optim_transforms._engine.declaration import Declaration
 from optim_transforms._engine.leaves import Leaf
-from optim_transforms._optimizers.muon import sharding
 
 Result = tuple[jax.Array, dict[str, jax.Array]]
+Scalars = dict[str, jax.Array]
 GIVEN = ("param", "step", "key", "store")
 
 
@@ -39,33 +39,25 @@ def build(block: Declaration) -> Transformation:
     )
 
 
-def new_scalars(scalars: Mapping[str, SharedScalar], params: PyTree) -> tuple[Any, Any]:
-    """The first values of shared scalars, and the function for `BlockInfo.scalars_after`."""
-    dtype = dtypes.scalar_dtype(params) if scalars else None
-
-    def after(time: Time) -> dict[str, jax.Array]:
-        def advance(step: Any, values: dict[str, jax.Array]) -> dict[str, jax.Array]:
-            return _advanced(scalars, values, Time(jnp.int32(step), time.missed))
-
-        is_cumulative = any(scalar.is_cumulative for scalar in scalars.values())
-        return jax.lax.fori_loop(
-            0 if is_cumulative else max(time.taken - 1, 0), time.taken, advance, zeros()
-        )
-
-    def zeros() -> dict[str, jax.Array]:
-        return {name: jnp.zeros((), dtype) for name in scalars}
-
-    return zeros(), after
+def _first_scalars(block: Declaration, params: PyTree) -> dict[str, jax.Array]:
+    dtype = dtypes.scalar_dtype(params) if block.scalars else None
+    return {name: jnp.zeros((), dtype) for name in block.scalars}
 
 
-def _advanced(
-    scalars: Mapping[str, SharedScalar], old: Mapping[str, jax.Array], time: Time
-) -> dict[str, jax.Array]:
-    new: dict[str, jax.Array] = {}
-    for name, scalar in scalars.items():
-        value = scalar.advance(old[name], time, *map(new.get, scalar.reads))
-        new[name] = protocol.typed_like(value, old[name])
-    return new
+def _advance(block: Declaration, old: Scalars, time: Time) -> tuple[Scalars, dict[str, Any]]:
+    """The scalars after one step, and all the values that the block derives from them."""
+    values = block.advance(time, **old)
+    new = {name: protocol.typed_like(values[name], scalar) for name, scalar in old.items()}
+    return new, values | new
+
+
+def _replay(block: Declaration, first: Scalars, time: Time) -> Scalars:
+    """The scalars that a run from `first` has at `time`."""
+
+    def advance(step: Any, old: Scalars) -> Scalars:
+        return _advance(block, old, time._replace(taken=jnp.int32(step)))[0]
+
+    return jax.lax.fori_loop(0, time.taken, advance, first)
 
 
 def _init(block: Declaration, params: PyTree) -> Any:
@@ -79,11 +71,11 @@ def _init(block: Declaration, params: PyTree) -> Any:
         create = functools.partial(storage.create, block, name)
         tree = jax.tree.unflatten(structure, map(create, arrays, matrices))
         trees[name] = storage.drop_boxes(block, name, tree, params)
-    scalars, scalars_after = new_scalars(block.scalars, params)
+    scalars = _first_scalars(block, params)
     squares = [name for name, buffer in block.buffers.items() if buffer.squares]
     return introspection.attach(
         _pack(block, protocol.new_counter(), trees, scalars),
-        scalars_after=scalars_after,
+        scalars_after=functools.partial(_replay, block, scalars),
         statistics=(*block.statistics, *squares),
         routing=routing,
         decayed=functools.partial(masks.picked, block.mask, params) if block.decays else None,
@@ -117,25 +109,17 @@ def _update(
             leaves.check_buffer(leaf, name, shape)
 
     time = Time.of(state.step, extra)
-    values = {name: setting(time) for name, setting in block.settings.items()}
-    previous = {name: jnp.asarray(getattr(state, name)) for name in block.scalars}
-    scalars = _advanced(block.scalars, previous, time)
-    values |= block.derive(**scalars) | {f"previous_{name}": x for name, x in previous.items()}
+    old = {name: jnp.asarray(getattr(state, name)) for name in block.scalars}
+    scalars, values = _advance(block, old, time)
+    values = {name: setting(time) for name, setting in block.settings.items()} | values
 
-    results: dict[int, Result]
-    if block.unit is Unit.STACK:
-        outputs = sharding.map_stacks(block.rule, list(chosen.values()), routing, values)
-        results = {index: (output, {}) for index, output in zip(chosen, outputs, strict=True)}
-    else:
-        on_leaf = rule.Rule(block, wanted, state.step, values, block.seed).on_leaf
-        on_leaf = leaves.traced_once_per_shape(on_leaf, static_argnums=1)
-        streams = paths.streams(updates) if "key" in wanted else None
-        results = {
-            index: _run(
-                block, on_leaf, leaf, routing, "param" in wanted, streams and streams[index]
-            )
-            for index, leaf in chosen.items()
-        }
+    on_leaf = rule.Rule(block, wanted, state.step, values, block.seed).on_leaf
+    on_leaf = leaves.traced_once_per_shape(on_leaf, static_argnums=1)
+    streams = paths.streams(updates) if "key" in wanted else None
+    results = {
+        index: _run(block, on_leaf, leaf, routing, "param" in wanted, streams and streams[index])
+        for index, leaf in chosen.items()
+    }
     trees = {
         name: aligned.refill(name, {i: new[name] for i, (_, new) in results.items() if name in new})
         for name in block.buffers

@@ -1,9 +1,8 @@
-"""What a block says about itself. The engine runs it, and the tools read it."""
+"""What a block says about itself. The engine runs it, and `explain` reads it."""
 
 import dataclasses
-import enum
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -56,46 +55,24 @@ class Buffer:
         checks.buffer_dtype("dtype", self.dtype)
 
 
-class SharedScalar(NamedTuple):
-    """A scalar in the state that all leaves share. It starts at 0.
-
-    Attributes:
-        advance: `advance(old value, time)` gives its value after that step.
-        is_cumulative: Whether `advance` reads the old value.
-        reads: The scalars before it whose new values `advance` also takes.
-    """
-
-    advance: Callable[..., Scalar]
-    is_cumulative: bool = False
-    reads: tuple[str, ...] = ()
-
-
-class Unit(enum.Enum):
-    """What a rule is given to work on."""
-
-    LEAF = "a leaf, as it is stored"
-    MATRIX = "one matrix, as (inputs, outputs)"
-    STACK = "a device's share of all matrices of one shape, as (matrices, inputs, outputs)"
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Declaration:
     """A block.
 
     Attributes:
         rule: Takes the update and, by keyword, those of these that it names: the buffers, the
-            settings' and the derived values, `param`, `step`, `key` and `store`. With a
-            `routing` it may also name `matrix`, the leaf's axes. A rule for stacks gets only the
-            settings' values, and must be hashable. If it stores every buffer, it may return the
-            output alone.
+            settings' values, the results of `advance`, `param`, `step`, `key` and `store`. With
+            a `routing` it may also name `matrix`, the leaf's axes. If it stores every buffer, it
+            may return the output alone.
         state_class: A named tuple with the fields `step` and one for each buffer and scalar.
         buffers: The arrays to keep for each leaf. One's `initial` may be a `Setting`. Under a
             `routing` of whole leaves, its `shape` also gets the leaf's `Matrix`.
         settings: The hyperparameters.
-        scalars: The shared scalars. The rule may name an old value as `previous_` and its name.
-        derive: Turns their new values, once a step, into the values that the rule may name.
+        scalars: The names of the numbers in the state that all leaves share. Each starts at 0.
+        advance: Runs once a step, on the `Time` and the old scalars by keyword. It returns a dict
+            of the new scalars, and of any other values that the rule may name.
         statistics: The buffers that are misread if they start afresh in mid-run, besides squares.
-        unit: What the rule works on.
+        per_matrix: Whether the rule gets one matrix, as (inputs, outputs), and not a whole leaf.
         routing: Finds the matrices in a tree. Other leaves pass through.
         mask: Picks the leaves to work on, as for `add_decayed_weights`. Others pass through.
         writes_first: Whether the output must be computed from the buffers as they lie in memory.
@@ -111,10 +88,10 @@ class Declaration:
     buffers: Mapping[str, Buffer] = dataclasses.field(default_factory=dict)
     settings: Mapping[str, Setting] = dataclasses.field(default_factory=dict)
     _: dataclasses.KW_ONLY
-    scalars: Mapping[str, SharedScalar] = dataclasses.field(default_factory=dict)
-    derive: Callable[..., dict[str, Scalar]] = dict
+    scalars: tuple[str, ...] = ()
+    advance: Callable[..., dict[str, Scalar]] = lambda time: {}
     statistics: tuple[str, ...] = ()
-    unit: Unit = Unit.LEAF
+    per_matrix: bool = False
     routing: Callable[[PyTree], Routing] | None = None
     mask: Any = None
     writes_first: bool = False

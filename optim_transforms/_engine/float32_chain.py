@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import dtypes, roles
-from optim_transforms._core.states import CompensatedState, StochasticRoundingState
+from optim_transforms._core import dtypes, nesting, paths, roles
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
 from optim_transforms._engine import leaves
 
@@ -21,7 +20,7 @@ def chain_in_float32(*stages: AnyTransformation) -> Transformation:
 
 
 def in_float32(stage: AnyTransformation) -> Transformation:
-    """`in_working_precision` for one stage, whose state is not put in a tuple."""
+    """`chain_in_float32` for one stage, whose state is not put in a tuple."""
     return _with_wide_init(_with_wide_params(stage))
 
 
@@ -47,11 +46,8 @@ def _widen(param: Any) -> jax.Array:
 
 
 def _has_optax_arrays(state: Any) -> bool:
-    for node in jax.tree.leaves(state, is_leaf=lambda node: bool(roles.of(node))):
-        if dtypes.is_floating(node):
+    for node in paths.find(lambda node: roles.of(node) or dtypes.is_floating(node), state):
+        inner = [getattr(node, f) for f, role in roles.of(node).items() if role is roles.Role.INNER]
+        if dtypes.is_floating(node) or (not nesting.rounds(node) and _has_optax_arrays(inner)):
             return True
-        if not isinstance(node, CompensatedState | StochasticRoundingState):
-            fields = roles.of(node).items()
-            if any(_has_optax_arrays(getattr(node, f)) for f, r in fields if r is roles.Role.INNER):
-                return True
     return False

@@ -1,4 +1,4 @@
-"""Lets the tools read what only `init` knows: the settings, and so the declarations.
+"""Lets `explain` and a transfer read what only `init` knows: the settings, and so the declarations.
 
 A transformation is two closures, and `optax.chain` drops any attribute. So while `init` is being
 inspected, each state comes back as an instance of a subclass that carries its `BlockInfo`. At any
@@ -66,10 +66,10 @@ def collecting() -> Iterator[None]:
 
 
 def attach(state: Any, **facts: Any) -> Any:
-    """The named tuple `state`, which while a tool is collecting also carries `facts`."""
+    """The named tuple `state`, which under `collecting` also carries `facts`."""
     if not _collecting.get():
         return state
-    kind = type(state)
+    kind = type(state).__base__ if read(state) else type(state)
     info = dataclasses.replace(read(state) or BlockInfo(), **facts)
     return type(kind.__name__, (kind,), {"_info": info})(*state)
 
@@ -82,6 +82,15 @@ def attach_to_each(kind: type, tree: Any, **facts: Any) -> Any:
         lambda node: attach(node, **facts) if isinstance(node, kind) else node,
         tree,
         is_leaf=lambda node: isinstance(node, kind),
+    )
+
+
+def detach(tree: Any) -> Any:
+    """`tree`, with each state in its own class again."""
+    return jax.tree.map(
+        lambda node: type(node).__base__(*map(detach, node)) if read(node) else node,
+        tree,
+        is_leaf=read,
     )
 
 

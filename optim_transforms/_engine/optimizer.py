@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from optim_transforms._core import checks, dtypes, paths
@@ -10,8 +11,6 @@ from optim_transforms._core.settings import Setting, Time, setting
 from optim_transforms._core.states import AfterRateState, OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree, ScalarOrSchedule, Transformation
 from optim_transforms._engine import float32_chain, introspection, leaves, protocol, sharding
-from optim_transforms._engine.block import new_scalars
-from optim_transforms._engine.declaration import SharedScalar
 
 
 def make_optimizer(
@@ -62,7 +61,9 @@ def _optimizer(
 ) -> Transformation:
     before = float32_chain.chain_in_float32(*blocks)
     after = float32_chain.chain_in_float32(*later)
-    last_rate = {"last_rate": SharedScalar(lambda _, time: learning_rate(time))}
+
+    def scalars_after(time: Time) -> dict[str, Any]:
+        return {"last_rate": learning_rate(time.last_step) if time.taken else 0.0}
 
     def init(params: PyTree) -> OptimizerState:
         states = before.init(params)
@@ -71,8 +72,8 @@ def _optimizer(
         if later:
             states += (AfterRateState(after.init(params)),)
             _refuse_optimizers("then", states[-1].after_rate)
-        scalars, scalars_after = new_scalars(last_rate, params)
-        state = OptimizerState(protocol.new_counter(), scalars["last_rate"], states)
+        no_rate = jnp.zeros((), dtypes.scalar_dtype(params))
+        state = OptimizerState(protocol.new_counter(), no_rate, states)
         return introspection.attach(
             state,
             scalars_after=scalars_after,

@@ -43,21 +43,9 @@ def read_refs(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, jax.Ref) else leaf, tree)
 
 
-def find(kind: Any, state: Any, *, outermost: bool = False) -> list[Any]:
-    """The states of a class, or of a tuple of classes, that lie anywhere in `state`, in order."""
-    found = []
-
-    def stops(node: Any) -> bool:
-        found.extend([node] if isinstance(node, kind) else [])
-        return outermost and isinstance(node, kind)
-
-    jax.tree.leaves(state, is_leaf=stops)
-    return found
-
-
 def holds_ours(state: Any) -> bool:
     """Whether a state of this library lies anywhere in `state`."""
-    return any(map(roles.of, jax.tree.leaves(state, is_leaf=lambda node: bool(roles.of(node)))))
+    return bool(paths.find(roles.of, state))
 
 
 def new_counter() -> jax.Array:

@@ -16,7 +16,7 @@ from optim_transforms._core import dtypes, settings
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import Scalar
 from optim_transforms._engine import sharding, storage
-from optim_transforms._engine.declaration import Declaration, Unit
+from optim_transforms._engine.declaration import Declaration
 from optim_transforms._numerics import elementwise, int8_codec
 from optim_transforms._routing import axes
 
@@ -60,7 +60,7 @@ class Rule:
     def on_leaf(self, inputs: Inputs, matrix: Matrix | None) -> tuple[jax.Array, Arrays]:
         """The leaf's output, and its new buffers as they are stored."""
         block = self.block
-        if not block.user_defined and "key" not in self.wanted and block.unit is Unit.LEAF:
+        if not block.user_defined and "key" not in self.wanted and not block.per_matrix:
             return self._in_passes(inputs, matrix)
         # Noise is drawn where it is needed: resharding it afterwards can cost collectives.
         names = [name for name, buffer in inputs.buffers.items() if buffer is not None]
@@ -87,7 +87,7 @@ class Rule:
         Blocks of codes run across a leaf's matrices, so the rule itself gets and gives plain
         arrays. XLA drops whatever each pass does not need.
         """
-        run = self._each_piece if matrix and self.block.unit is Unit.MATRIX else self._call
+        run = self._each_piece if matrix and self.block.per_matrix else self._call
         coded = {n: x for n, x in inputs.buffers.items() if storage.is_coded(x)}
         if not coded:
             return run(inputs, matrix)

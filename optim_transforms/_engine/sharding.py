@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from optim_transforms import _xla
 from optim_transforms._core.types import DType, PyTree, Scalar
-from optim_transforms._xla import constrain
 
 # Outside jit, `jnp.full` is several dispatches. They would be most of a large tree's `init`.
 _full = jax.jit(jnp.full, static_argnums=(0, 2), inline=True)
@@ -34,8 +34,7 @@ def summed(tree: PyTree) -> PyTree:
 
     def add_up(leaf: jax.Array) -> jax.Array:
         given: Any = (jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf).sharding
-        # Some versions of JAX refuse to iterate over such a spec, and have `partitions` for that.
-        axes = given.spec.partitions if hasattr(given.spec, "partitions") else given.spec
+        axes = _xla.partitions(given.spec)
         return jax.sharding.reshard(leaf, NamedSharding(given.mesh, PartitionSpec(*axes)))
 
     if not any(map(is_marked, jax.tree.leaves(tree))):
@@ -53,10 +52,7 @@ def like(array: jax.Array, reference: Any) -> jax.Array:
     if mesh.explicit_axes:
         array = jax.sharding.reshard(array, jax.typeof(reference).sharding)
     if mesh.auto_axes:
-        # Auto axes have no sharding to read while tracing. The compiler carries it through this
-        # selection first, and folds the selection away afterwards.
-        unused = reference if jnp.iscomplexobj(array) else jnp.real(reference)
-        array = jnp.where(False, unused.astype(array.dtype), array)
+        array = _xla.tied_to(array, reference if jnp.iscomplexobj(array) else jnp.real(reference))
     return array
 
 
@@ -99,7 +95,7 @@ def only_along(array: jax.Array, axes: Collection[int]) -> jax.Array:
     if mesh is None or not whole or not isinstance(array, jax.core.Tracer):
         return array
     spec = (None if axis in whole else PartitionSpec.UNCONSTRAINED for axis in range(array.ndim))
-    return constrain(array, mesh, PartitionSpec(*spec))
+    return _xla.constrain(array, mesh, PartitionSpec(*spec))
 
 
 def place(state: PyTree, params: PyTree) -> PyTree:
@@ -133,7 +129,7 @@ def _place_traced(state: PyTree, arrays: list[jax.Array]) -> PyTree:
     def tie(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array) or leaf.ndim or leaf.dtype != jnp.int32:
             return leaf
-        return jnp.where(False, jnp.any(anchor == 0).astype(jnp.int32), leaf)
+        return _xla.tied_to(leaf, jnp.any(anchor == 0))
 
     return jax.tree.map(tie, state)
 

@@ -14,7 +14,7 @@ from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import PyTree
 from optim_transforms._engine import int8_storage, sharding
-from optim_transforms._engine.declaration import Buffer, Declaration, Shape, Unit
+from optim_transforms._engine.declaration import Buffer, Declaration, Shape
 from optim_transforms._engine.leaves import shape_of
 from optim_transforms._numerics import rounding
 from optim_transforms._routing import axes
@@ -22,7 +22,7 @@ from optim_transforms._routing import axes
 
 def is_in_pieces(block: Declaration, name: str, matrix: Matrix | None) -> bool:
     """Whether a buffer is a tuple, with an array for each of its leaf's unequal blocks."""
-    has_own_shape = block.unit is Unit.MATRIX and block.buffers[name].shape is not None
+    has_own_shape = block.per_matrix and block.buffers[name].shape is not None
     return has_own_shape and matrix is not None and axes.is_uneven(matrix)
 
 
@@ -35,7 +35,7 @@ def stored_shape(block: Declaration, name: str, leaf: Shape, matrix: Any) -> Any
     if block.buffers[name].shape is None:
         return leaf
     own = _shape_in_rule(block, name, leaf, matrix)
-    if own is None or matrix is None or block.unit is Unit.LEAF:
+    if own is None or matrix is None or not block.per_matrix:
         return own
     return (*axes.batch_shape(matrix, leaf), *own)
 
@@ -44,7 +44,7 @@ def shared_axes(
     block: Declaration, name: str, leaf: Shape, matrix: Matrix | None
 ) -> dict[int, int]:
     """Maps each axis along which a buffer is sharded like its leaf to that axis of the leaf."""
-    if matrix and block.unit is Unit.MATRIX and block.buffers[name].shape is not None:
+    if matrix and block.per_matrix and block.buffers[name].shape is not None:
         return dict(enumerate(axes.batch_axes(matrix, len(leaf))))
     shape = stored_shape(block, name, leaf, matrix) or ()
     pairs = list(zip(shape, leaf, strict=False))
@@ -157,10 +157,10 @@ def dtype_for(buffer: Buffer, param: Any) -> np.dtype:
 
 
 def _shape_in_rule(block: Declaration, name: str, leaf: Shape, matrix: Matrix | None) -> Any:
-    given = axes.sides(matrix, leaf) if matrix and block.unit is Unit.MATRIX else leaf
+    given = axes.sides(matrix, leaf) if matrix and block.per_matrix else leaf
     if (function := block.buffers[name].shape) is None:
         return given
-    shape = function(given, matrix) if matrix and block.unit is Unit.LEAF else function(given)
+    shape = function(given, matrix) if matrix and not block.per_matrix else function(given)
     try:
         return None if shape is None else np.broadcast_shapes(tuple(map(operator.index, shape)))
     except (TypeError, ValueError):
@@ -170,7 +170,7 @@ def _shape_in_rule(block: Declaration, name: str, leaf: Shape, matrix: Matrix | 
 
 
 def _first_array(block: Declaration, name: str, leaf: Shape, matrix: Matrix | None) -> jax.Array:
-    if matrix and block.unit is Unit.MATRIX and axes.is_uneven(matrix):
+    if matrix and block.per_matrix and axes.is_uneven(matrix):
         pieces = axes.pieces(matrix, leaf)
         return axes.join([_first_array(block, name, at, own) for own, at in pieces], matrix, leaf)
     buffer, own = block.buffers[name], _shape_in_rule(block, name, leaf, matrix)
@@ -179,7 +179,7 @@ def _first_array(block: Declaration, name: str, leaf: Shape, matrix: Matrix | No
         raise ValueError(
             f"The initial value of the buffer {name!r} must have shape {own}, got {value.shape}"
         )
-    if matrix and block.unit is Unit.MATRIX and buffer.shape is None:
+    if matrix and block.per_matrix and buffer.shape is None:
         each = jnp.broadcast_to(value, (*axes.batch_shape(matrix, leaf), *own))
         return axes.from_matrices(each, matrix, leaf)
     return value

@@ -47,8 +47,7 @@ def actual_params(state: Any, params: PyTree) -> PyTree:
     actual = paths.named_leaves(params)
     for node in nodes:
         (reach,) = jax.tree.leaves(node.value.reach)
-        groups = [above for above in node.lineage() if above is above.group]
-        factors = [paths.named_leaves(group.value.factors) for group in groups]
+        factors = [paths.named_leaves(group.value.factors) for group in node.groups]
         for name, stored in next(iter(node.buffers.values()), {}).items():
             leaves.check_trains(name, stored, actual)
             trace = storage.values(stored)

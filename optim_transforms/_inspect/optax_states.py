@@ -2,7 +2,7 @@
 
 By Optax's convention a state is a named tuple. Each field holds other states, or one buffer for
 each parameter, or something shared, such as a counter. An array that fits none of these is
-`UNKNOWN`, and the tools move it only into the same stage of the new optimizer.
+`UNKNOWN`, and a transfer moves it only into the same stage of the new optimizer.
 """
 
 import dataclasses
@@ -69,32 +69,33 @@ class Reader:
 
     def __init__(self, params: PyTree) -> None:
         self._params = dict(zip(*paths.flatten_with_names(params)[:2], strict=True))
-        self._containers = {type(node) for node in _nodes(params)} | {optax.MaskedNode}
+        self._containers = {
+            optax.MaskedNode,
+            *map(type, paths.find(lambda _: True, params, nested=True)),
+        }
 
     def is_bare(self, state: Any) -> bool:
         """Whether a whole state is one array, or one tree like the parameters, with no field."""
         if jax.tree_util.all_leaves([state]) or paths.is_box(state):
             return True
-        if self._is_record(state) or any(map(self._is_state, _nodes(state))):
+        if self._is_record(state) or paths.find(self._is_state, state):
             return False
         names = _names(state)
-        return not names.isdisjoint(self._params) and not any(map(self._is_record, _nodes(state)))
+        return not names.isdisjoint(self._params) and not paths.find(self._is_record, state)
 
     def role(self, state: Any, field: str, value: Any) -> Role:
         """The role of one field, or item, of a state."""
         if known := _KNOWN.get((type(state).__name__, field)):
             return known
         is_stage = type(state) in (tuple, list) and value is not state
-        if is_stage or any(map(self._is_state, _nodes(value))):
+        if is_stage or paths.find(self._is_state, value):
             return Role.INNER
         if not (names := _names(value)):
             return Role.MARKER
         if names == {""}:
             return self._role_of_array(field, jax.tree.leaves(value)[0])
         is_owned = any(not self._params.keys().isdisjoint(paths.prefixes(name)) for name in names)
-        return (
-            Role.BUFFERS if is_owned or not any(map(self._is_record, _nodes(value))) else Role.INNER
-        )
+        return Role.BUFFERS if is_owned or not paths.find(self._is_record, value) else Role.INNER
 
     def _role_of_array(self, field: str, array: Any) -> Role:
         if field in _COUNTERS and not jnp.ndim(array):
@@ -119,15 +120,3 @@ def is_named_tuple(node: Any) -> bool:
 def _names(tree: PyTree) -> set[str]:
     names, leaves, _ = paths.flatten_with_names(tree)
     return {name for name, leaf in zip(names, leaves, strict=True) if leaf is not None}
-
-
-def _nodes(tree: PyTree) -> list[Any]:
-    """Every container and leaf of `tree`."""
-    found: list[Any] = []
-
-    def note(node: Any) -> bool:
-        found.append(node)
-        return False
-
-    jax.tree.leaves(tree, is_leaf=note)
-    return found

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import optax
 
-from optim_transforms._core import dtypes, paths, roles
+from optim_transforms._core import dtypes, freezing, paths, roles
 from optim_transforms._core.roles import Role
 from optim_transforms._core.states import (
     BiasCorrectionState,
@@ -63,8 +63,13 @@ class Stage:
 
     @property
     def info(self) -> introspection.BlockInfo:
-        """What the block said about this state, if it comes from `trace_init`."""
+        """What the block said about this state, if it comes from `new_state`."""
         return introspection.read(self.value) or introspection.BlockInfo()
+
+    @property
+    def statistics(self) -> Collection[str]:
+        """The buffers of a new state that are misread if they start afresh in mid-run."""
+        return self.info.statistics if self.is_ours else optax_states.STATISTICS
 
     @functools.cached_property
     def labels(self) -> tuple[str, ...]:
@@ -74,14 +79,24 @@ class Stage:
         return (*self.parent.labels, *[self.key] * isinstance(self.parent.value, Mapping))
 
     @functools.cached_property
+    def groups(self) -> list["Stage"]:
+        """The groups of `grouped` that this stage is, or lies in, innermost first."""
+        return [stage for stage in self.lineage() if isinstance(stage.value, GroupState)]
+
+    @property
     def group(self) -> "Stage | None":
-        """The innermost group of `grouped` that this node is, or lies in."""
-        return next((node for node in self.lineage() if isinstance(node.value, GroupState)), None)
+        """The innermost of those."""
+        return next(iter(self.groups), None)
+
+    @property
+    def grouped(self) -> "Stage":
+        """For a group, the stage that holds it and counts the steps of the run."""
+        return next(stage for stage in self.lineage() if isinstance(stage.value, GroupedState))
 
     @functools.cached_property
     def members(self) -> set[str]:
         """The parameters that a group trains."""
-        return set(paths.named_leaves(self.value.factors))
+        return freezing.members(self.value)
 
     @property
     def is_chain(self) -> bool:
@@ -177,25 +192,21 @@ def named_arrays(params: PyTree) -> dict[str, Any]:
     return {n: p for n, p in paths.named_leaves(params).items() if dtypes.dtype_of(p) is not None}
 
 
-def trace_init(
-    tx: AnyTransformation, params: PyTree, read: Callable[[Stage], Result], *, run: bool = False
-) -> Result:
-    """`read` of a traced new state, whose nodes carry their blocks' info. No buffer is allocated.
+def new_state(tx: AnyTransformation, params: PyTree) -> Stage:
+    """The tree of `tx.init(params)`, whose stages carry their `BlockInfo`."""
+    with introspection.collecting():
+        state = tx.init(params)
+    return parse_state(state, protocol.read_refs(params))
 
-    With `run`, the result is a tree of arrays, and is computed. Without, it must hold no array.
-    """
-    params = protocol.read_refs(params)
-    arrays = named_arrays(params)
 
-    def traced(arrays: dict[str, Any]) -> Result:
-        with introspection.collecting():
-            state = tx.init(paths.replace_leaves(params, arrays))
-        return read(parse_state(state, params))
+def trace_init(tx: AnyTransformation, params: PyTree, read: Callable[[Stage], Result]) -> Result:
+    """`read(new_state(tx, params))`, which must hold no array. No buffer is allocated."""
+    params, results = protocol.read_refs(params), []
 
-    if run:
-        return jax.jit(traced, keep_unused=True)(arrays)
-    results: list[Result] = []
-    jax.eval_shape(lambda arrays: results.append(traced(arrays)), arrays)
+    def traced(arrays: dict[str, Any]) -> None:
+        results.append(read(new_state(tx, paths.replace_leaves(params, arrays))))
+
+    jax.eval_shape(traced, named_arrays(params))
     return results[0]
 
 

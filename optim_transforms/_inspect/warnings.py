@@ -5,22 +5,12 @@ from typing import Any
 
 import optax
 
-from optim_transforms._core import dtypes, states
+from optim_transforms._core import dtypes, nesting
 from optim_transforms._core.paths import some
 from optim_transforms._core.states import OptimizerState
 from optim_transforms._inspect import optax_states
 from optim_transforms._inspect.state_tree import Stage
 
-_ORDER = "accumulate(monitored(compensated(averaged(grouped(optimizer)))))"
-_WRAPPERS = {
-    states.AccumulateState: "accumulate",
-    states.WeightedAccumulateState: "accumulate",
-    optax.MultiStepsState: "accumulate",
-    states.AveragedState: "averaged",
-    states.CompensatedState: "compensated",
-    states.GroupedState: "grouped",
-    states.MonitoredState: "monitored",
-}
 # What goes wrong when the first wrapper is around the second.
 _MISPLACED = {
     ("averaged", "accumulate"): "the average moves at every call, not at every real step",
@@ -77,7 +67,7 @@ def _of_order(nodes: list[Stage]) -> Iterator[str]:
             if pair in _MISPLACED and not above.info.only_freezes:
                 yield (
                     f"Warning: {pair[0]} is around {pair[1]}, so {_MISPLACED[pair]}. Nest the "
-                    f"wrappers as {_ORDER}."
+                    f"wrappers as {nesting.ORDER}."
                 )
 
 
@@ -101,7 +91,8 @@ def _of_waste(nodes: list[Stage], trained: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _wrapper(node: Stage) -> str:
-    return next((name for kind, name in _WRAPPERS.items() if isinstance(node.value, kind)), "")
+    is_optaxs = isinstance(node.value, optax.MultiStepsState)
+    return "accumulate" if is_optaxs else nesting.wrapper(node.value)
 
 
 def _has_stateless_side(node: Stage) -> bool:

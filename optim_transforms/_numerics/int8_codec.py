@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_transforms import _xla
+
 LEAST_BLOCK, LEAST_SIZE = 32, 4096
 _DROPPED = 20
 # The pattern of 1.0, without its dropped bits. The top code has this level.
@@ -34,15 +36,8 @@ def scales_of(blocks: jax.Array) -> jax.Array:
     if blocks.shape[-1] == LEAST_BLOCK:
         largest = jnp.max(patterns, -1)
     else:
-        # It leaves a reduction of two arrays as it is.
-        largest = jnp.maximum(
-            *jax.lax.reduce(
-                (patterns, patterns >> 1),
-                (np.int32(0), np.int32(0)),
-                lambda a, b: tuple(map(jnp.maximum, a, b)),
-                (blocks.ndim - 1,),
-            )
-        )
+        pair = patterns, patterns >> 1
+        largest = jnp.maximum(*_xla.fused_reduce(pair, jnp.maximum, (blocks.ndim - 1,)))
     peak = jax.lax.bitcast_convert_type(largest, jnp.float32)
     return jnp.minimum(peak, _LARGEST_SCALE) + 0 * peak
 

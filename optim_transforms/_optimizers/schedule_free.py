@@ -20,7 +20,7 @@ from optim_transforms._core.settings import (
 from optim_transforms._core.states import GapState
 from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import build
-from optim_transforms._engine.declaration import Buffer, Declaration, SharedScalar, Store
+from optim_transforms._engine.declaration import Buffer, Declaration, Store
 from optim_transforms._engine.optimizer import make_optimizer
 from optim_transforms._numerics import elementwise
 from optim_transforms._optimizers.rmsprop import scale_by_rms
@@ -98,11 +98,16 @@ def _interpolate(rate: Setting, b1: Setting, power: Setting, dtype: DType | None
     step ahead.
     """
 
-    def largest(old: jax.Array, time: Time) -> Scalar:
-        return jnp.maximum(old, cast(rate.ahead(time), old.dtype))
-
-    def total(old: jax.Array, time: Time, max_rate: jax.Array) -> Scalar:
-        return old + _weight(max_rate, cast(power(time), old.dtype))
+    def weights(
+        time: Time, max_rate: jax.Array, weight_sum: jax.Array, reach: jax.Array
+    ) -> dict[str, Scalar]:
+        max_rate = jnp.maximum(max_rate, cast(rate.ahead(time), max_rate.dtype))
+        return {
+            "max_rate": max_rate,
+            "weight_sum": weight_sum + _weight(max_rate, cast(power(time), max_rate.dtype)),
+            "reach": b1(time) - 1,
+            "previous_reach": reach,
+        }
 
     def advance(
         u: jax.Array,
@@ -120,11 +125,6 @@ def _interpolate(rate: Setting, b1: Setting, power: Setting, dtype: DType | None
         kept = jnp.maximum(1 - share, float(jnp.finfo(share.dtype).eps) / 16)
         return (share / kept - reach) * store("gap", kept * (gap + u)) + previous_reach * gap
 
-    scalars = {
-        "max_rate": SharedScalar(largest, is_cumulative=True),
-        "weight_sum": SharedScalar(total, is_cumulative=True, reads=("max_rate",)),
-        "reach": SharedScalar(lambda _, time: b1(time) - 1),
-    }
     settings = {"rate": rate, "b1": b1, "power": power}
     return build(
         Declaration(
@@ -132,7 +132,8 @@ def _interpolate(rate: Setting, b1: Setting, power: Setting, dtype: DType | None
             GapState,
             {"gap": Buffer(dtype=dtype)},
             settings,
-            scalars=scalars,
+            scalars=("max_rate", "weight_sum", "reach"),
+            advance=weights,
             writes_first=True,
         )
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms._blocks.bias_correction import next_weight
-from optim_transforms._blocks.route import route
+from optim_transforms._blocks.route import matrix_optimizer
 from optim_transforms._blocks.scaling import scale_by_rate
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
@@ -16,16 +16,17 @@ from optim_transforms._core.settings import DECAY, Setting, Time, setting
 from optim_transforms._core.states import SoapState
 from optim_transforms._core.types import AnyTransformation, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import build
-from optim_transforms._engine.declaration import Buffer, Declaration, Shape, SharedScalar, Unit
-from optim_transforms._engine.optimizer import optimizer_with_rate_inside
+from optim_transforms._engine.declaration import Buffer, Declaration, Shape
 from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.elementwise import divide, moving_average, root
+from optim_transforms._numerics.products import full
 from optim_transforms._optimizers.adam import scale_by_adam
 from optim_transforms._routing.find_matrices import Routing
 from optim_transforms._xla import unbatched_on_cpu
 
 _SIDES = ("left", "right")
 
+# A side that is not rotated has `None` for its basis.
 Basis = jax.Array | None
 
 
@@ -79,16 +80,11 @@ def soap(
     checks.integer("max_side", max_side, least=0)
     if fallback is None:
         fallback = optax.chain(scale_by_adam(*decays, eps), scale_by_rate(rate))
-    checks.transformation("fallback", fallback)
 
-    def for_matrices(found: Routing) -> Transformation:
-        return optax.chain(
-            _scale_by_soap(found, *decays, eps, every, max_side), decay, scale_by_rate(rate)
-        )
+    def blocks(found: Routing) -> list[Transformation]:
+        return [_scale_by_soap(found, *decays, eps, every, max_side), decay]
 
-    return optimizer_with_rate_inside(
-        rate, route(for_matrices, fallback, matrices=matrices, layout=layout)
-    )
+    return matrix_optimizer(rate, blocks, fallback, matrices, layout)
 
 
 def _scale_by_soap(
@@ -99,8 +95,11 @@ def _scale_by_soap(
     def square(axis: int, matrix: Shape) -> Shape | None:
         return (matrix[axis],) * 2 if 0 < matrix[axis] <= max_side and all(matrix) else None
 
-    def weight(decay: Setting, old: jax.Array, time: Time) -> Scalar:
-        return jnp.where(time.taken > 0, next_weight(old, decay(time)), old)
+    def weights(time: Time, mu_weight: jax.Array, nu_weight: jax.Array) -> dict[str, Scalar]:
+        return {
+            name: jnp.where(time.taken > 0, next_weight(old, decay(time)), old)
+            for name, old, decay in (("mu_weight", mu_weight, b1), ("nu_weight", nu_weight, b2))
+        }
 
     def rule(
         g: jax.Array,
@@ -123,7 +122,7 @@ def _scale_by_soap(
 
         # This follows the step, so that no gradient picks its own basis.
         grams = [
-            None if held[side] is None else moving_average(held[side], product(x, x.conj().T), b2)
+            None if held[side] is None else moving_average(held[side], full(x, x.conj().T), b2)
             for side, x in zip(_SIDES, (g, g.conj().T), strict=True)
         ]
         # `step` is one scalar for all matrices, so the other steps do not pay for a refresh.
@@ -144,12 +143,10 @@ def _scale_by_soap(
             SoapState,
             buffers,
             {"b1": b1, "b2": b2, "eps": eps},
-            scalars={
-                "mu_weight": SharedScalar(functools.partial(weight, b1), is_cumulative=True),
-                "nu_weight": SharedScalar(functools.partial(weight, b2), is_cumulative=True),
-            },
+            scalars=("mu_weight", "nu_weight"),
+            advance=weights,
             statistics=tuple(buffers),
-            unit=Unit.MATRIX,
+            per_matrix=True,
             routing=lambda _: found,
             title="SOAP",
         )
@@ -173,21 +170,16 @@ def _refresh(grams: list[Any], bases: list[Any], mu: jax.Array, nu: jax.Array) -
     return new, _rotate(_rotate_back(mu, *bases), *new), nu
 
 
-def product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """A matrix product in full precision on every platform."""
-    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
-
-
 def _rotate(x: jax.Array, left: Basis, right: Basis) -> jax.Array:
     """AᴴXB."""
-    x = x if left is None else product(left.conj().T, x)
-    return x if right is None else product(x, right)
+    x = x if left is None else full(left.conj().T, x)
+    return x if right is None else full(x, right)
 
 
 def _rotate_back(x: jax.Array, left: Basis, right: Basis) -> jax.Array:
     """AXBᴴ."""
-    x = x if left is None else product(left, x)
-    return x if right is None else product(x, right.conj().T)
+    x = x if left is None else full(left, x)
+    return x if right is None else full(x, right.conj().T)
 
 
 def _eigenvectors(gram: jax.Array) -> jax.Array:
@@ -200,7 +192,7 @@ def _eigenvectors(gram: jax.Array) -> jax.Array:
 
 def _power_iteration(gram: jax.Array, basis: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The basis after one step of power iteration, and the old place of each of its columns."""
-    pushed = product(_normalized(gram)[0], basis := jax.lax.stop_gradient(basis))
+    pushed = full(_normalized(gram)[0], basis := jax.lax.stop_gradient(basis))
     order = jnp.argsort(-jnp.sum(basis.conj() * pushed, 0).real)
     return unbatched_on_cpu(lambda x: jnp.linalg.qr(x)[0], pushed[:, order]), order
 

@@ -1,5 +1,6 @@
 """Fills a new optimizer's state from saved buffers, and sets its counters and other scalars."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -10,9 +11,9 @@ from optim_transforms._core import paths
 from optim_transforms._core.roles import Role
 from optim_transforms._core.settings import Time
 from optim_transforms._core.states import Quantized
-from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._engine import storage
-from optim_transforms._inspect import optax_states, state_tree
+from optim_transforms._core.types import PyTree
+from optim_transforms._engine import introspection, storage
+from optim_transforms._inspect import state_tree
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._transfer import match
 from optim_transforms._transfer.match import Sources
@@ -21,33 +22,28 @@ from optim_transforms._transfer.step_counts import StepCounts, counts, own_steps
 
 
 def fill_state(
-    tx: AnyTransformation,
+    root: Stage,
     params: PyTree,
     run: SavedRun,
     remedy: str,
     also_required: Collection[str] = (),
 ) -> Any:
-    """A state for `tx` that continues `run`.
+    """A state that continues `run`.
 
     Args:
-        tx: The new transformation.
+        root: The new transformation's `new_state`.
         params: Its parameters.
         run: What to carry.
         remedy: Ends the error for something that would be dropped.
         also_required: Buffers, besides the statistics, that may start fresh only for new leaves.
     """
-    root = state_tree.parse_state(tx.init(params), params)
-    declared = state_tree.trace_init(tx, params, lambda top: list(map(_statistics, top.walk())))
-    statistics = dict(zip(root.walk(), declared, strict=True))
-    required = {node: {*names, *also_required} for node, names in statistics.items()}
+    required = {node: {*node.statistics, *also_required} for node in root.walk()}
     taken = own_steps(run.old, state_tree.named_arrays(params))
     resting = {name for name, steps in taken.items() if steps == 0 and run.step}
     sources = match.assign_buffers(root, run.saved, required, resting, remedy)
     pairs = match.same_stages(root, run.old, sources)
     trained = {*run.idle, *(source.name for source in run.saved)}
-    step_counts = StepCounts(
-        sources, pairs, statistics, run.old, trained, taken, run.step, run.is_stated
-    )
+    step_counts = StepCounts(sources, pairs, run.old, trained, taken, run.step, run.is_stated)
     steps = {node: step_counts.infer_step(node) for node in sources if node.shared}
     dated = {node: count for node, count in steps.items() if count is not None}
 
@@ -57,7 +53,7 @@ def fill_state(
     for node, weight in _carried_weights(root, run.old, sources).items():
         shared[node]["weight"] = weight
     _refuse_unplaced(run, {pairs[node] for node in dated if node in pairs}, remedy)
-    for node, values in _derive(tx, params, root, dated, shared).items():
+    for node, values in _derive(dated, shared).items():
         shared[node] = values | shared[node]
 
     def changes(node: Stage) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -66,11 +62,7 @@ def fill_state(
             buffers[field][name] = _stored_like(array, node.buffers[field][name], f"{field}/{name}")
         return buffers, {f: _tree_like(node, f, value) for f, value in shared.get(node, {}).items()}
 
-    return root.rebuild(changes)
-
-
-def _statistics(node: Stage) -> Collection[str]:
-    return node.info.statistics if node.is_ours else optax_states.STATISTICS
+    return introspection.detach(root.rebuild(changes))
 
 
 def _carried(
@@ -105,7 +97,7 @@ def _refuse_lost_time(root: Stage, run: SavedRun) -> None:
     olds = [] if run.old is None else [n for n in run.old.walk() if n is n.group and n.members]
     if not olds or any(node.group for node in root.walk()):
         return
-    steps = max(counts([list(olds[0].lineage())[2]]))
+    steps = max(counts([olds[0].grouped]))
     late = [group for group in olds if 0 < max(counts([group])) < steps]
     for source in run.saved:
         if source.node is not None and source.node.group in late:
@@ -125,43 +117,28 @@ def _refuse_unplaced(run: SavedRun, continued: Collection[Stage], remedy: str) -
 
 
 def _derive(
-    tx: AnyTransformation,
-    params: PyTree,
-    root: Stage,
-    dated: dict[Stage, int],
-    known: dict[Stage, dict[str, Any]],
+    dated: dict[Stage, int], known: dict[Stage, dict[str, Any]]
 ) -> dict[Stage, dict[str, Any]]:
     """The scalars that our blocks derive from their settings, where the old state lacks them."""
-    wanted = [
-        node
-        for node in dated
-        if node.is_ours and set(node.fields(Role.DERIVED, Role.REPORT)) - known[node].keys()
-    ]
-
-    def evaluate(traced: Stage) -> list[dict[str, Any]]:
-        info = {node: other.info for node, other in zip(root.walk(), traced.walk(), strict=True)}
-        values = []
-        for node in wanted:
-            after = info[node].scalars_after
-            if after is None and (fields := node.fields(Role.DERIVED)):
-                raise ValueError(
-                    f"{fields[0]!r} of {node.kind} follows from its block's settings, but tx.init "
-                    "does not call that block's init. Pass the transformation itself."
-                )
-            values.append({} if after is None else after(_time(node, dated)))
-        return values
-
-    values = state_tree.trace_init(tx, params, evaluate, run=True) if wanted else []
+    wanted = {}
+    for node in dated:
+        if not node.is_ours or known[node].keys() >= set(node.fields(Role.DERIVED, Role.REPORT)):
+            continue
+        if node.info.scalars_after is not None:
+            wanted[node] = functools.partial(node.info.scalars_after, _time(node, dated))
+        elif fields := node.fields(Role.DERIVED):
+            raise ValueError(
+                f"{fields[0]!r} of {node.kind} follows from its block's settings, but tx.init "
+                "does not call that block's init. Pass the transformation itself."
+            )
+    values = jax.jit(lambda: [derive() for derive in wanted.values()])() if wanted else []
     return dict(zip(wanted, values, strict=True))
 
 
 def _time(node: Stage, dated: dict[Stage, int]) -> Time:
-    groups = [above for above in node.lineage() if above is above.group]
-    if not groups:
+    if not node.groups:
         return Time(dated[node])
-    # The outermost `grouped` has the run's step. It holds its groups in a tuple.
-    run = dated.get(list(groups[-1].lineage())[2], 0)
-    return Time(dated[node], run - dated.get(groups[0], 0))
+    return Time(dated[node], dated.get(node.groups[-1].grouped, 0) - dated.get(node.groups[0], 0))
 
 
 def _tree_like(node: Stage, field: str, value: Any) -> Any:

@@ -23,7 +23,6 @@ class StepCounts:
     Attributes:
         sources: The buffers that each new node takes. The first key is the root.
         pairs: The old node for each new one that has one.
-        statistics: The buffers of each new node that cannot start afresh in mid-run.
         old: The old state, if it is one of JAX.
         trained: The parameters that the old state speaks of, less those that were discarded.
         taken: The steps of each parameter under an old `grouped`.
@@ -33,7 +32,6 @@ class StepCounts:
 
     sources: Sources
     pairs: dict[Stage, Stage]
-    statistics: Mapping[Stage, Collection[str]]
     old: Stage | None
     trained: Collection[str]
     taken: Mapping[str, int]
@@ -88,7 +86,7 @@ class StepCounts:
             if self._steps(nodes):
                 return False
             if names := {name for n in nodes for arrays in n.buffers.values() for name in arrays}:
-                if any(not n.buffers.keys().isdisjoint(self.statistics[n]) for n in nodes):
+                if any(not n.buffers.keys().isdisjoint(n.statistics) for n in nodes):
                     return True
                 if self.trained and names.isdisjoint(self.trained):
                     return not self._ran_without_buffers(scope)

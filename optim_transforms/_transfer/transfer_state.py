@@ -54,7 +54,8 @@ def transfer_state(
         1
     """
     checks.transformation("tx", tx)
-    kinds = state_tree.trace_init(tx, params, lambda root: {node.kind for node in root.walk()})
+    new = state_tree.new_state(tx, params)
+    kinds = {node.kind for node in new.walk()}
     old = parse_users_state("old_state", convert_stages(old_state, params, kinds), params)
     run = read_run(old, _overall_step(old, step), is_stated=step is not None)
     for pattern in patterns.as_tuple(
@@ -62,7 +63,7 @@ def transfer_state(
     ):
         run = _without(pattern, run)
     remedy = "To leave it behind on purpose, put its name or its path in discard=."
-    return fill_state(tx, params, run, remedy)
+    return fill_state(new, params, run, remedy)
 
 
 def _overall_step(old: Stage, step: int | None) -> int:

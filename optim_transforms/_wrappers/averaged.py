@@ -106,7 +106,8 @@ def averaged_params(state: Any, params: PyTree) -> PyTree:
         >>> print(ot.averaged_params(tx.init(w), w))
         [1. 2.]
     """
-    if not (found := protocol.find(AveragedState, state)):
+    found = paths.find(lambda node: isinstance(node, AveragedState), state, nested=True)
+    if not found:
         raise ValueError("state holds no average. Wrap the optimizer in averaged(tx, decay).")
     params = protocol.read_refs(params)
     named, means = paths.named_leaves(params), {}

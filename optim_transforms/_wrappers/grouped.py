@@ -104,8 +104,9 @@ def _init(tx: Transformation, group: Group, params: PyTree) -> GroupState:
     bare = jax.tree.map(paths.unboxed, params, is_leaf=paths.is_box)
 
     def factors_after(time: Time) -> dict[str, Any]:
-        last = time._replace(taken=jnp.int32(max(time.taken - 1, 0)))
-        values = {n: jnp.array(f(last) if f else 1, dtype) for n, f in group.factors.items()}
+        values = {
+            n: jnp.array(f(time.last_step) if f else 1, dtype) for n, f in group.factors.items()
+        }
         # `optax.tree_map_params` passes a tree with no leaves, and would take it for a buffer.
         tree = paths.replace_leaves(bare, dict.fromkeys(named) | values)
         return {"factors": tree if named else jnp.ones((), dtype)}

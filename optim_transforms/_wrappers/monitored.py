@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
+from optim_transforms import _xla
 from optim_transforms._core import checks, dtypes, freezing, paths
 from optim_transforms._core.states import GroupState, MonitoredState, OptimizerState
 from optim_transforms._core.types import AnyTransformation, DType, PyTree, Transformation
@@ -86,7 +86,7 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         >>> print(ot.metrics(state)["lost_fraction"])
         0.5
     """  # noqa: E501
-    found = protocol.find(MonitoredState, state, outermost=True)
+    found = paths.find(lambda node: isinstance(node, MonitoredState), state)
     if len(found) != 1:
         raise ValueError(
             f"state must hold the record of one monitored, but has {len(found)}. Wrap the whole "
@@ -99,7 +99,9 @@ def metrics(state: Any) -> dict[str, jax.Array]:
 
 
 def _rate(state: Any) -> Any:
-    for node in protocol.find((OptimizerState, GroupState, *_INJECTED), state, outermost=True):
+    for node in paths.find(
+        lambda x: isinstance(x, (OptimizerState, GroupState, *_INJECTED)), state
+    ):
         if isinstance(node, OptimizerState):
             return node.last_rate
         rate = node.hyperparams.get("learning_rate") if isinstance(node, _INJECTED) else None
@@ -115,12 +117,7 @@ def _lost_fraction(steps: dict[str, jax.Array], params: dict[str, Any], dtype: D
     for name, step in steps.items():
         moves = step != 0
         erased = moves & rounding.is_absorbed(jnp.asarray(params[name]), step)
-        # On a CPU, XLA would write out the input of each plain sum. It fuses that of a pair.
-        counts = jax.lax.reduce(
-            (erased.astype(jnp.uint32), moves.astype(jnp.uint32)),
-            (np.uint32(0), np.uint32(0)),
-            lambda a, b: (a[0] + b[0], a[1] + b[1]),
-            range(step.ndim),
-        )
+        flags = erased.astype(jnp.uint32), moves.astype(jnp.uint32)
+        counts = _xla.fused_reduce(flags, jnp.add, range(step.ndim))
         totals += jnp.stack(counts).astype(dtype)
     return elementwise.divide(*totals)

@@ -1,6 +1,5 @@
 """The blocks that only PyTorch's conventions need."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms._blocks.weight_decay import add_decayed_weights
-from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core import checks, paths
 from optim_transforms._core.settings import (
     DECAY,
     FINITE,
@@ -25,7 +24,6 @@ from optim_transforms._engine import complex_pairs, introspection, protocol
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Store
 from optim_transforms._numerics import elementwise
-from optim_transforms._routing.find_matrices import Routing, finder
 
 
 def scale_by(factor: Setting) -> Transformation:
@@ -72,30 +70,6 @@ def momentum(decay: Setting, dampening: Setting) -> Transformation:
 def paused_at_zero(keep: Scalar, take: Scalar) -> tuple[Scalar, Scalar]:
     """The weights of the old trace and of the gradient, or (1, 0) where the first is 0."""
     return jnp.where(keep == 0, 1.0, keep), jnp.where(keep == 0, 0.0, take)
-
-
-def all_matrices(
-    on_matrices: Callable[[Routing], Transformation], overrides: Routing | None, layout: str | None
-) -> Transformation:
-    """`ot.route` with no other side: every leaf of rank 2 is a matrix, and others are refused."""
-    find = finder(overrides, layout, by_role=False)
-
-    def block_for(tree: PyTree) -> Transformation:
-        found = find(tree)
-        for name, leaf in paths.named_leaves(tree).items():
-            if dtypes.is_floating(leaf) and not found[name]:
-                raise ValueError(
-                    f"{paths.label(name)}, of shape {jnp.shape(leaf)}, is not a matrix, and "
-                    "PyTorch's Muon has no fallback. Give it to another optimizer with "
-                    "optax.partition, or use ot.muon."
-                )
-        return on_matrices(found)
-
-    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
-        block = block_for(updates if params is None else params)
-        return block.update(updates, state, params, **extra)
-
-    return protocol.transformation(lambda params: block_for(params).init(params), update)
 
 
 def gradient(maximize: bool, weight_decay: ScalarOrSchedule) -> Transformation:

@@ -70,10 +70,11 @@ def export_state(
     # A leaf that has moved, and has no buffer, must not start afresh in PyTorch.
     moved = max(counts(root.walk()), default=0)
     taken = dict.fromkeys(leaves, moved) | own_steps(root, leaves)
-    for path in state_tree.trace_init(tx, params, _trained) - saved.keys():
+    trained, imitated = state_tree.trace_init(tx, params, _trained_and_imitated)
+    for path in trained - saved.keys():
         if taken.get(path) and dtypes.is_floating(leaves[path]) and hasattr(leaves[path], "shape"):
             saved[path], steps[path] = {}, taken[path]
-    imitated = _state_dict.check_kind(tx, params, saved, kind)
+    _state_dict.check_kind(imitated, saved, kind)
 
     def run(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return _convert.run_backwards(convert, params, arrays, keys)
@@ -107,8 +108,8 @@ def export_state(
     }
 
 
-def _trained(root: state_tree.Stage) -> set[str]:
-    return {path for node in root.walk() for path in node.info.trains()}
+def _trained_and_imitated(root: state_tree.Stage) -> tuple[set[str], dict[str, str]]:
+    return {path for node in root.walk() for path in node.info.trains()}, _state_dict.imitated(root)
 
 
 def _buffers(root: state_tree.Stage, params: Mapping[str, Any], kind: str) -> dict[str, Any]:

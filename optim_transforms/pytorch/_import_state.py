@@ -65,14 +65,15 @@ def import_state(
     kind = _state_dict.kind_of(state_dict["param_groups"], keys)
     if not entries and kind not in PLAIN and not step:
         return tx.init(params)
-    starts, frozen = state_tree.trace_init(tx, params, _starts_and_frozen)
+    new = state_tree.new_state(tx, params)
+    starts, frozen = _starts_and_frozen(new)
     steps = _steps(kind, entries, names, step, has_starts=any(starts.values()))
 
     saved = []
     shapes = {n: tuple(e[min(e.keys() - SCALARS)].shape) for n, e in entries.items()}
     origins = _convert.origins(lambda x: _convert.run(convert, x, names), shapes) if shapes else {}
     _state_dict.check_origins(origins, steps, shapes, "convert does not use that name")
-    _state_dict.check_kind(tx, params, origins, kind)
+    _state_dict.check_kind(_state_dict.imitated(new), origins, kind)
     if held := sorted(frozen & origins.keys()):
         raise ValueError(
             f"state_dict has buffers for {paths.label(held[0])}, which would be dropped: tx "
@@ -91,7 +92,7 @@ def import_state(
                 array = converted[path] if kind in PLAIN else complex_pairs.split(converted[path])
                 saved.append(SavedBuffer(field, path, array, steps[sources[0]]))
     remedy = "Give tx the PyTorch optimizer's options, and check convert's paths against params."
-    return fill_state(tx, params, SavedRun(saved, int(step)), remedy, also_required=["trace"])
+    return fill_state(new, params, SavedRun(saved, int(step)), remedy, also_required=["trace"])
 
 
 def _starts_and_frozen(root: state_tree.Stage) -> tuple[dict[str, int], set[str]]:

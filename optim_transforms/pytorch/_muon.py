@@ -1,18 +1,23 @@
 """`torch.optim.Muon`, as a chain of our blocks."""
 
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
 import optax
 
 from optim_transforms._blocks.moments import first_moment
+from optim_transforms._blocks.route import for_routing
 from optim_transforms._blocks.weight_decay import add_decayed_weights
-from optim_transforms._core import checks
+from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.settings import DECAY, setting
-from optim_transforms._core.types import ScalarOrSchedule, Transformation
+from optim_transforms._core.types import PyTree, ScalarOrSchedule, Transformation
 from optim_transforms._engine.optimizer import make_optimizer
 from optim_transforms._optimizers.muon import scaling
 from optim_transforms._optimizers.muon.coefficients import as_table
 from optim_transforms._optimizers.muon.orthogonalize import orthogonalize_routed
-from optim_transforms._routing.find_matrices import Routing
-from optim_transforms.pytorch._blocks import all_matrices, labelled
+from optim_transforms._routing.find_matrices import Routing, finder
+from optim_transforms.pytorch._blocks import labelled
 
 _SCALINGS = {None: "width", "original": "width", "match_rms_adamw": "match_adamw"}
 
@@ -70,6 +75,8 @@ def muon(
     least_norm, factor = setting("eps", eps), scaling.SCALINGS[_SCALINGS[adjust_lr_fn]]
     average = first_moment(setting("momentum", momentum, DECAY), nesterov=nesterov)
 
+    find = finder(matrices, layout, by_role=False)
+
     def for_matrices(found: Routing) -> Transformation:
         return optax.chain(
             average,
@@ -79,7 +86,20 @@ def muon(
 
     tx = make_optimizer(
         setting("lr", lr),
-        all_matrices(for_matrices, matrices, layout),
+        for_routing(functools.partial(_every_leaf, find), for_matrices),
         add_decayed_weights(weight_decay),
     )
     return labelled("Muon", tx)
+
+
+def _every_leaf(find: Callable[[PyTree], Routing], tree: PyTree) -> Routing:
+    """The routing of `tree`, if each of its leaves is a matrix."""
+    found = find(tree)
+    for name, leaf in paths.named_leaves(tree).items():
+        if dtypes.is_floating(leaf) and not found[name]:
+            raise ValueError(
+                f"{paths.label(name)}, of shape {jnp.shape(leaf)}, is not a matrix, and "
+                "PyTorch's Muon has no fallback. Give it to another optimizer with "
+                "optax.partition, or use ot.muon."
+            )
+    return found

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from optim_transforms._core import paths
-from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._inspect import state_tree
 
 Groups = Sequence[Mapping[str, Any]]
@@ -77,22 +76,19 @@ def keys_by_name(groups: Groups, names: Sequence[str]) -> dict[str, Any]:
     return dict(zip(names, keys, strict=True))
 
 
-def check_kind(
-    tx: AnyTransformation, params: PyTree, trained: Collection[str], kind: str
-) -> set[str]:
-    """Refuses a `tx` that imitates another kind. Returns the leaves for which it imitates this."""
+def imitated(root: state_tree.Stage) -> dict[str, str]:
+    """For each leaf that an optimizer of `ot.pytorch` trains, the kind of that optimizer."""
+    return {path: k for node in root.walk() for path, k in (node.info.imitates or {}).items()}
 
-    def by_leaf(root: state_tree.Stage) -> dict[str, str]:
-        return {path: k for node in root.walk() for path, k in (node.info.imitates or {}).items()}
 
-    kinds = state_tree.trace_init(tx, params, by_leaf)
+def check_kind(kinds: Mapping[str, str], trained: Collection[str], kind: str) -> None:
+    """Refuses a `tx` that has `imitated` another kind."""
     for path in trained:
         if kinds.get(path, kind) != kind:
             raise ValueError(
                 f"PyTorch's state is that of {kind}, but tx trains {paths.label(path)} with "
                 f"{kinds[path]}, another kind of optimizer."
             )
-    return kinds.keys() & trained
 
 
 def check_origins(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 
 from optim_transforms._numerics import elementwise
-from optim_transforms._optimizers.soap import product
+from optim_transforms._numerics.products import full
 
 # Above this side, a TPU's `eigh` is a divide-and-conquer that takes minutes to compile.
 _LARGEST_QUICK_EIGH = 256
@@ -31,7 +31,7 @@ def by_eigenvalues(matrix: jax.Array, target: jax.Array, noise: float) -> jax.Ar
     values, basis = jnp.linalg.eigh(matrix)
     sizes = jnp.abs(values)
     sizes = jnp.where(sizes > noise * jnp.max(sizes, initial=0), sizes, 0)
-    return product(basis, elementwise.divide(product(target, basis), sizes))
+    return full(basis, elementwise.divide(full(target, basis), sizes))
 
 
 def by_sign(matrix: jax.Array, target: jax.Array, noise: float) -> jax.Array:
@@ -46,14 +46,14 @@ def by_sign(matrix: jax.Array, target: jax.Array, noise: float) -> jax.Array:
 
     def sign(x: jax.Array) -> jax.Array:
         def advance(_: int, x: jax.Array) -> jax.Array:
-            x = 1.5 * x - 0.5 * product(x, product(x, x))
+            x = 1.5 * x - 0.5 * full(x, full(x, x))
             return (x + x.T) / 2
 
         return jax.lax.fori_loop(0, rounds, advance, x)
 
-    absolute = product(sign(unit), unit)
+    absolute = full(sign(unit), unit)
     kept = (eye + sign(absolute - noise * eye)) / 2
     factor = jax.scipy.linalg.cho_factor((absolute + absolute.T) / 2 + (eye - kept))
     return elementwise.divide(
-        product(kept, jax.scipy.linalg.cho_solve(factor, product(kept, target))), size
+        full(kept, jax.scipy.linalg.cho_solve(factor, full(kept, target))), size
     )

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import optax
 
+from optim_transforms import _xla
 from optim_transforms._core.types import Scalar
 from optim_transforms._numerics import elementwise
-from optim_transforms._optimizers import soap
+from optim_transforms._numerics.products import full
 from optim_transforms._optimizers.curvature import indefinite_solver, vectors
 from optim_transforms._optimizers.curvature.vectors import Vector
 
@@ -78,10 +79,8 @@ def dense(matrix: jax.Array) -> Solver:
         flat = vectors.ravel(g)
 
         def by_sizes(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            # Reading the flag keeps XLA from lifting the work out of the loop.
-            return jnp.ones_like(carry[0]), indefinite_solver.solve(
-                jnp.where(carry[0], 0, matrix), flat, noise
-            )
+            direction = indefinite_solver.solve(_xla.after(carry[0], matrix), flat, noise)
+            return jnp.ones_like(carry[0]), direction
 
         # A loop that runs at most once. Under `vmap`, a `cond` would always run both branches.
         first = is_definite, jax.scipy.linalg.cho_solve((factor, True), flat)
@@ -153,15 +152,15 @@ def sample_space(
     dtype, damping = like[0].dtype, jax.lax.stop_gradient(damping)
     x = rows(lambda unit: vectors.ravel(combine_rows(unit)), jnp.zeros(count, dtype))
     x = jax.lax.stop_gradient(x)
-    gram = soap.product(x, x.T)
+    gram = full(x, x.T)
     # Below this floor the formula would not even be positive definite.
     shift = jnp.maximum(damping, 64 * float(jnp.finfo(dtype).eps) * jnp.linalg.norm(gram))
     factor = jax.scipy.linalg.cho_factor(gram + shift * jnp.eye(count, dtype=dtype))
 
     def formula(residual: Vector) -> Vector:
         flat = vectors.ravel(residual)
-        weights = jax.scipy.linalg.cho_solve(factor, soap.product(x, flat))
-        return vectors.unravel((flat - soap.product(weights, x)) / shift, residual)
+        weights = jax.scipy.linalg.cho_solve(factor, full(x, flat))
+        return vectors.unravel((flat - full(weights, x)) / shift, residual)
 
     return lambda g: conjugate_gradient(product, g, max_iterations, formula)
 

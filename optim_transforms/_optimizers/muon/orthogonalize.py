@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import optax
 
 from optim_transforms._core import checks
-from optim_transforms._core.settings import Setting
+from optim_transforms._core.settings import Setting, Time
+from optim_transforms._core.states import StepState
 from optim_transforms._core.types import DType, PyTree, Transformation
-from optim_transforms._engine.block import build
-from optim_transforms._engine.declaration import Declaration, Unit
+from optim_transforms._engine import introspection, leaves, protocol
+from optim_transforms._optimizers.muon import sharding
 from optim_transforms._optimizers.muon.coefficients import Coefficients, checked
 from optim_transforms._optimizers.muon.polar_factor import Polar
 from optim_transforms._routing.find_matrices import Routing, finder
@@ -56,4 +58,23 @@ def orthogonalize_routed(
 ) -> Transformation:
     """`orthogonalize` for the matrices that `find` gives. `least_norm=` is a floor for ‖N‖."""
     rule = functools.partial(Polar, coefficients, matmul_dtype)
-    return build(Declaration(rule, settings=least_norm, unit=Unit.STACK, routing=find))
+
+    def init(params: PyTree) -> StepState:
+        return introspection.attach(StepState(protocol.new_counter()), routing=find(params))
+
+    def update(
+        updates: PyTree, state: StepState, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[PyTree, StepState]:
+        checks.state(state, StepState)
+        aligned, routing = (
+            leaves.align(updates, params),
+            find(updates if params is None else params),
+        )
+        matrices = [x for x in aligned.leaves if x.update is not None and routing.get(x.name)]
+        values = {name: value(Time.of(state.step, extra)) for name, value in least_norm.items()}
+        results = sharding.map_stacks(rule, matrices, routing, values)
+        by_name = {leaf.name: result for leaf, result in zip(matrices, results, strict=True)}
+        outputs = aligned.tree(by_name.get(leaf.name, leaf.update) for leaf in aligned.leaves)
+        return outputs, StepState(optax.safe_increment(state.step))
+
+    return protocol.transformation(init, update, least_norm.values())

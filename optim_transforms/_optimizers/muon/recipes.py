@@ -7,13 +7,12 @@ import optax
 
 from optim_transforms._blocks.branches import divide_by_root
 from optim_transforms._blocks.moments import first_moment, second_moment
-from optim_transforms._blocks.route import route
+from optim_transforms._blocks.route import matrix_optimizer
 from optim_transforms._blocks.scaling import scale_by_rate, scale_by_sign
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
-from optim_transforms._engine.optimizer import optimizer_with_rate_inside
 from optim_transforms._optimizers.adam import scale_by_adam
 from optim_transforms._optimizers.muon import scaling
 from optim_transforms._optimizers.muon.coefficients import checked
@@ -199,18 +198,15 @@ def _muon_family(
     rate, function = setting("learning_rate", learning_rate), checked("coefficients", coefficients)
     dtype = checks.matmul_dtype(matmul_dtype)
 
-    def for_matrices(found: Routing) -> Transformation:
-        return optax.chain(
+    def blocks(found: Routing) -> list[AnyTransformation]:
+        return [
             before,
             orthogonalize_routed(lambda _: found, function, dtype),
             *after(found),
             decay,
-            scale_by_rate(rate),
-        )
+        ]
 
-    return optimizer_with_rate_inside(
-        rate, route(for_matrices, fallback, matrices=matrices, layout=layout)
-    )
+    return matrix_optimizer(rate, blocks, fallback, matrices, layout)
 
 
 def _momentum(decay: ScalarOrSchedule, nesterov: bool, mu_dtype: DType | None) -> Transformation:
@@ -225,7 +221,6 @@ def _fallback(
     nu_dtype: DType | None = None,
 ) -> AnyTransformation:
     if given is not None:
-        checks.transformation("fallback", given)
         return given
     # Blocks, not `adam`: with a second OptimizerState, `optax.tree.get` would find two counts.
     return optax.chain(

@@ -36,7 +36,6 @@ from optim_transforms._engine import sharding
 from optim_transforms._engine.leaves import Leaf
 from optim_transforms._optimizers.muon.polar_factor import Polar
 from optim_transforms._routing import axes as layouts
-from optim_transforms._xla import after, false_once_ready, sharding_barrier
 
 Values = dict[str, jax.Array]
 Iterate = Callable[[jax.Array, Values], jax.Array]
@@ -168,17 +167,16 @@ def _in_rounds(
     results, never = list(itertools.chain(*cuts)), None
     for parts in rounds:
         for indices, is_alone in parts:
-            stacks = [_to_stack(after(never, results[i]), pieces[i][0]) for i in indices]
+            stacks = [_to_stack(_xla.after(never, results[i]), pieces[i][0]) for i in indices]
             joined = (_alone if is_alone else _joined)(stacks, values, iterate)
             if parts is not rounds[-1] and platform != "cpu" and sharding.mesh_of(joined):
-                # Left to itself, the scheduler would start every exchange at once.
-                joined, never = jax.lax.optimization_barrier((joined, False))
+                joined, never = _xla.false_once_exchanged(joined)
             sizes = list(map(len, stacks))
             done = jax.lax.split(joined, [*sizes, len(joined) - sum(sizes)])[:-1]
             for i, stack in zip(indices, done, strict=True):
                 results[i] = _from_stack(stack, *pieces[i])
         if parts is not rounds[-1] and platform == "cpu":
-            never = false_once_ready(done[-1])
+            never = _xla.false_once_ready(done[-1])
     rest = iter(results)
     return [
         layouts.join([next(rest) for _ in cut], matrix, array.shape)
@@ -230,10 +228,10 @@ def _alone(stacks: list[jax.Array], values: Values, iterate: Iterate) -> jax.Arr
         PartitionSpec(*[_FREE] * n, *axes[n:], _FREE, _FREE, _FREE) for n in range(len(axes), 0, -1)
     ]
     for stage in stages:
-        dealt = sharding_barrier(_xla.constrain(dealt, mesh, stage))
+        dealt = _xla.sharding_barrier(_xla.constrain(dealt, mesh, stage))
     done = _on_devices(on_share, mesh, PartitionSpec(*axes))(dealt, values)
     for stage in stages[::-1]:
-        done = _xla.constrain(sharding_barrier(done), mesh, stage)
+        done = _xla.constrain(_xla.sharding_barrier(done), mesh, stage)
     return done.reshape(padded.shape)[:, : count // runs].reshape(stack.shape)
 
 

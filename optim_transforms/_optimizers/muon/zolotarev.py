@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optim_transforms import _xla
 from optim_transforms._numerics import products
 from optim_transforms._numerics.products import adjoint, full
 from optim_transforms._optimizers.muon import symmetric_products
@@ -66,8 +67,7 @@ def apply(x: jax.Array, function: Rational, base: Base, half: Half | None = None
 
     `half` is for the two products with X. The inverses always have full precision.
     """
-    if base is ON_CPU and x.dtype == jnp.float32 and jax.__version_info__ < (0, 8, 2):
-        # That XLA gives float32 products to XNNPACK, and these then race to wrong results.
+    if base is ON_CPU and x.dtype == jnp.float32 and _xla.HAS_XNNPACK_RACE:
         return apply(x.astype(jnp.complex64), function, base).real
     if half is None:
         if x.shape[-2] > x.shape[-1]:
