@@ -1,5 +1,6 @@
 """Blocks that feed one input to several branches and join the outputs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -85,9 +86,6 @@ def divide_by_root(
     eps, eps_root = setting("eps", eps), setting("eps_root", eps_root)
     branches = (numerator, denominator)
 
-    def quotient(n: jax.Array, d: jax.Array, eps: Scalar, eps_root: Scalar) -> jax.Array:
-        return elementwise.divide(n, elementwise.root(jnp.real(d) + eps_root) + eps)
-
     def init(params: PyTree) -> DivideByRootState:
         return DivideByRootState(protocol.new_counter(), *_init(branches, params))
 
@@ -97,29 +95,36 @@ def divide_by_root(
         checks.state(state, DivideByRootState)
         time = Time.of(state.step, extra)
         values = {"eps": eps(time), "eps_root": eps_root(time)}
-        # One branch is enough to carry an infinity through. With both, XLA would keep their
-        # shared input in memory.
-        aligned = leaves.align(updates, params)
-        inputs = [_clipped(aligned, keeps_infinity=keeps) for keeps in (False, True)]
+        inputs = _clipped(leaves.align(updates, params))
         outputs, states = _update(branches, inputs, state[1:], params, extra)
-        quotients = _merge(lambda n, d: leaves.apply(quotient, n, d, **values), outputs)
+        quotients = _merge(_quotient, outputs, **values)
         return quotients, DivideByRootState(optax.safe_increment(state.step), *states)
 
     return protocol.transformation(init, update, [eps, eps_root])
 
 
-def _clipped(aligned: leaves.Aligned, *, keeps_infinity: bool) -> PyTree:
-    def clip(update: jax.Array, dtype: Any) -> jax.Array:
-        clipped = elementwise.saturate(update, dtype)
-        return elementwise.keep_non_finite(clipped, update) if keeps_infinity else clipped
+def _clipped(aligned: leaves.Aligned) -> list[PyTree]:
+    """The inputs of the numerator and of the denominator."""
+    numerators, denominators = [], []
+    for leaf in aligned.leaves:
+        dtype = dtypes.working_dtype(leaf.update if leaf.param is None else leaf.param)
+        pair = (None, None) if leaf.update is None else _clip(leaf.update, dtype)
+        numerators.append(pair[0])
+        denominators.append(pair[1])
+    return [leaves.broadcast_nones(aligned, each) for each in (numerators, denominators)]
 
-    shared = leaves.traced_once_per_shape(clip, static_argnums=1)
 
-    def of_leaf(leaf: leaves.Leaf) -> jax.Array:
-        like = leaf.update if leaf.param is None else leaf.param
-        return shared(leaf.update, dtypes.working_dtype(like))
+@functools.partial(jax.jit, static_argnums=1)
+def _clip(update: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    # One branch is enough to carry an infinity through. With both, XLA would keep their shared
+    # input in memory.
+    clipped = elementwise.saturate(update, dtype)
+    return clipped, elementwise.keep_non_finite(clipped, update)
 
-    return leaves.broadcast_nones(aligned, of_leaf)
+
+@functools.partial(jax.jit, inline=True)
+def _quotient(n: jax.Array, d: jax.Array, eps: Scalar, eps_root: Scalar) -> jax.Array:
+    return elementwise.divide(n, elementwise.root(jnp.real(d) + eps_root) + eps)
 
 
 def _init(branches: Sequence[AnyTransformation], params: PyTree) -> tuple[Any, ...]:
@@ -140,11 +145,11 @@ def _update(
     return [output for output, _ in results], tuple(state for _, state in results)
 
 
-def _merge(merge: Callable[..., jax.Array], outputs: Sequence[PyTree]) -> PyTree:
+def _merge(merge: Callable[..., jax.Array], outputs: Sequence[PyTree], **values: Scalar) -> PyTree:
     def merge_leaf(*arrays: Any) -> jax.Array:
         precision = dtypes.scalar_dtype(arrays)
         wide = (dtypes.as_array(x, dtypes.wider(x.dtype, precision)) for x in arrays)
-        return leaves.apply(merge, *wide)
+        return leaves.apply(merge, *wide, **values)
 
     merged = leaves.traced_once_per_shape(merge_leaf)
     return jax.tree.map(

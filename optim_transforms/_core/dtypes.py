@@ -49,6 +49,12 @@ def wider(*dtypes: DType) -> np.dtype:
         return functools.reduce(jnp.promote_types, dtypes, jnp.dtype(dtypes[0]))
 
 
+@functools.cache
+def real(dtype: DType) -> np.dtype:
+    """The dtype of the real part."""
+    return jnp.finfo(dtype).dtype
+
+
 def working_dtype(*leaves: Any) -> np.dtype:
     """The dtype for arithmetic on the floating ones among `leaves`."""
     return _working(frozenset(map(dtype_of, leaves)))
@@ -56,7 +62,7 @@ def working_dtype(*leaves: Any) -> np.dtype:
 
 def scalar_dtype(tree: PyTree) -> np.dtype:
     """The real dtype for a scalar that all leaves of `tree` share."""
-    return jnp.finfo(working_dtype(*jax.tree.leaves(tree))).dtype
+    return real(working_dtype(*jax.tree.leaves(tree)))
 
 
 def widen_half(tree: PyTree) -> PyTree:

@@ -129,8 +129,9 @@ def number(name: str, value: Any, domain: Domain = NON_NEGATIVE) -> Scalar:
 
 def cast(value: Scalar, dtype: DType) -> Scalar:
     """`value` in the real precision of `dtype`. A Python number keeps its double precision."""
-    real = jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).dtype
-    return value.astype(real) if isinstance(value, jax.Array) else value
+    if not isinstance(value, jax.Array):
+        return value
+    return dtypes.as_array(value, dtypes.real(jax.dtypes.canonicalize_dtype(dtype)))
 
 
 def _scalar(name: str, value: Any, domain: Domain) -> Scalar:

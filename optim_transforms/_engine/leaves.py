@@ -1,6 +1,9 @@
 """Lines up gradients, parameters and buffers, so that a block can be written for one array."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -54,6 +57,32 @@ class Aligned(NamedTuple):
         return structure.unflatten(placed.get(i, old) for i, old in enumerate(arrays))
 
 
+@dataclasses.dataclass
+class _Step:
+    """An update in progress. Its first block names and checks the tree for all the others."""
+
+    params: PyTree
+    first: Aligned | None = None
+
+
+_step: contextvars.ContextVar[_Step | None] = contextvars.ContextVar("step", default=None)
+
+
+@contextlib.contextmanager
+def one_step(params: PyTree) -> Iterator[None]:
+    """Lets the blocks that run inside, and that get the same `params`, share one alignment."""
+    token = _step.set(None if params is None else _Step(params))
+    try:
+        yield
+    finally:
+        _step.reset(token)
+
+
+def is_in_step(params: PyTree) -> bool:
+    """Whether `one_step` is in force for this very tree."""
+    return (step := _step.get()) is not None and step.params is params
+
+
 def align(
     updates: PyTree,
     params: PyTree = None,
@@ -61,34 +90,52 @@ def align(
     stand_in: str | None = None,
 ) -> Aligned:
     """Checks and lines up an update. Without `params`, the buffer `stand_in` speaks for them."""
-    names, gradients, structure = paths.flatten_with_names(updates)
-    all_params = [None] * len(names)
-    if params is not None:
-        try:
-            all_params = structure.flatten_up_to(params)
-        except (ValueError, TypeError) as error:
-            raise _mismatch(
-                "params", set(names) ^ set(paths.flatten_with_names(params)[0])
-            ) from error
+    gradients, structure = jax.tree.flatten(updates, is_leaf=lambda node: node is None)
+    step = _step.get() if is_in_step(params) else None
+    if step and step.first and step.first.structure == structure:
+        earlier = step.first.leaves
+    else:
+        earlier = _named_params(updates, params)
+    names = [leaf.name for leaf in earlier]
     slots = {
         key: _slots(tree, names, gradients, structure) for key, tree in (buffers or {}).items()
     }
     leaves = []
-    for index, (name, gradient, param) in enumerate(zip(names, gradients, all_params, strict=True)):
-        own = {
-            key: s.arrays[s.positions[index]] for key, s in slots.items() if gradient is not None
-        }
-        # Whether a leaf trains is decided by the best witness at hand.
-        witness = param if params is not None else own.get(stand_in) if stand_in else gradient
-        if isinstance(witness, Quantized):
-            witness = jax.eval_shape(int8_storage.read, witness)
-        update = None
-        if gradient is not None and dtypes.dtype_of(gradient) != jax.dtypes.float0:
-            _check_gradient(name, gradient, param, witness)
-            if dtypes.is_floating(witness):
-                update = dtypes.as_array(gradient, dtypes.working_dtype(gradient, witness))
+    for index, gradient in enumerate(gradients):
+        name, checked, _, param, _ = earlier[index]
+        own, update = {}, gradient
+        if gradient is not None:
+            own = {key: s.arrays[s.positions[index]] for key, s in slots.items()}
+            if checked is None or getattr(gradient, "aval", None) != checked.aval:
+                # Whether a leaf trains is decided by the best witness at hand.
+                witness = param if params is not None else own[stand_in] if stand_in else gradient
+                update = _working_update(name, gradient, param, witness)
         leaves.append(Leaf(name, update, gradient, param, own))
-    return Aligned(leaves, structure, slots, params is not None)
+    aligned = Aligned(leaves, structure, slots, params is not None)
+    if step and not step.first:
+        step.first = aligned
+    return aligned
+
+
+def _named_params(updates: PyTree, params: PyTree) -> list[Leaf]:
+    """A leaf for each gradient, with only its name and its parameter."""
+    names, _, structure = paths.flatten_with_names(updates)
+    try:
+        each = [None] * len(names) if params is None else structure.flatten_up_to(params)
+    except (ValueError, TypeError) as error:
+        raise _mismatch("params", set(names) ^ set(paths.flatten_with_names(params)[0])) from error
+    return [Leaf(name, None, None, param, {}) for name, param in zip(names, each, strict=True)]
+
+
+def _working_update(name: str, gradient: Any, param: Any, witness: Any) -> jax.Array | None:
+    if dtypes.dtype_of(gradient) == jax.dtypes.float0:
+        return None
+    if isinstance(witness, Quantized):
+        witness = jax.eval_shape(int8_storage.read, witness)
+    _check_gradient(name, gradient, param, witness)
+    if not dtypes.is_floating(witness):
+        return None
+    return dtypes.as_array(gradient, dtypes.working_dtype(gradient, witness))
 
 
 def shape_of(buffer: Any) -> Any:
@@ -98,7 +145,7 @@ def shape_of(buffer: Any) -> Any:
         return codes if int8_storage.fits(buffer) else f"{codes}, with scales of shape {scales}"
     if isinstance(buffer, tuple):
         return list(map(shape_of, buffer))
-    return None if buffer is None else jnp.shape(buffer)
+    return None if buffer is None else np.shape(buffer)
 
 
 def check_buffer(leaf: Leaf, name: str, expected: Any) -> None:
@@ -132,22 +179,22 @@ def traced_once_per_shape(function: Callable[..., Any], **options: Any) -> Calla
     return jax.jit(function, **options) if is_tracing else function
 
 
-def broadcast_nones(aligned: Aligned, prepare: Callable[[Leaf], Any] | None = None) -> PyTree:
+def broadcast_nones(aligned: Aligned, updates: Sequence[Any] | None = None) -> PyTree:
     """The input for inner blocks: the working updates, with a `None` for each idle parameter.
 
     One `None` in the gradients may stand for a whole subtree, and Optax's masks need one for each
-    leaf. `prepare` replaces the update of a leaf that trains.
+    leaf. `updates` replaces the leaves' own.
     """
 
-    def of_leaf(leaf: Leaf) -> Any:
-        if leaf.update is not None:
-            return leaf.update if prepare is None else prepare(leaf)
+    def of_leaf(leaf: Leaf, update: Any) -> Any:
+        if update is not None:
+            return update
         if not aligned.has_params:
             # An integer gradient may belong to a floating parameter: its buffer will tell.
             return leaf.gradient
         return jax.tree.map(lambda _: None, leaf.param)
 
-    return aligned.tree(map(of_leaf, aligned.leaves))
+    return aligned.tree(map(of_leaf, aligned.leaves, updates or [x.update for x in aligned.leaves]))
 
 
 def map_floating(rule: Callable[[Any], Any], params: PyTree) -> PyTree:

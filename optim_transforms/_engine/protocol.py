@@ -10,7 +10,7 @@ import optax
 from optim_transforms._core import dtypes, paths, roles
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.types import PyTree, Scalar, Transformation
-from optim_transforms._engine import sharding
+from optim_transforms._engine import leaves, sharding
 
 
 def transformation(
@@ -30,8 +30,11 @@ def transformation(
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, Any]:
+        if leaves.is_in_step(params):
+            return update_rule(updates, state, params, extra)
         updates, params = sharding.summed(read_refs((updates, params)))
-        return update_rule(updates, state, params, extra)
+        with leaves.one_step(params):
+            return update_rule(updates, state, params, extra)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -213,7 +213,7 @@ class Rule:
                 f"{{{missing[0]!r}: value}}), or pass the value to store"
             )
         output = _checked("its output", output, update)
-        real = jnp.finfo(working).dtype
+        real = dtypes.real(working)
         return dtypes.as_array(output, working if dtypes.is_complex(output) else real), new
 
 

@@ -135,7 +135,7 @@ def map_arrays(function: Callable[..., Any], stored: Any, *others: Any) -> Any:
 
 def read(stored: jax.Array, buffer: Buffer, working: np.dtype) -> jax.Array:
     """A stored array in the dtype that the rule computes in."""
-    return dtypes.as_array(stored, jnp.finfo(working).dtype if buffer.squares else working)
+    return dtypes.as_array(stored, dtypes.real(working) if buffer.squares else working)
 
 
 def write(value: jax.Array, old: Any, *counters: Any) -> Any:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optim_transforms import _xla
 from optim_transforms._blocks.bias_correction import next_weight
 from optim_transforms._blocks.route import matrix_optimizer
 from optim_transforms._blocks.scaling import scale_by_rate
@@ -22,7 +23,6 @@ from optim_transforms._numerics.elementwise import divide, moving_average, root
 from optim_transforms._numerics.products import full
 from optim_transforms._optimizers.adam import scale_by_adam
 from optim_transforms._routing.find_matrices import Routing
-from optim_transforms._xla import unbatched_on_cpu
 
 _SIDES = ("left", "right")
 
@@ -186,7 +186,7 @@ def _eigenvectors(gram: jax.Array) -> jax.Array:
     """The eigenvectors of a Gram matrix, largest first. For zeros they are the identity."""
     unit, is_zero = _normalized(gram)
     return jnp.where(
-        is_zero, unit, unbatched_on_cpu(lambda x: jnp.linalg.eigh(x)[1], unit)[:, ::-1]
+        is_zero, unit, _xla.unbatched_on_cpu(lambda x: jnp.linalg.eigh(x)[1], unit)[:, ::-1]
     )
 
 
@@ -194,7 +194,7 @@ def _power_iteration(gram: jax.Array, basis: jax.Array) -> tuple[jax.Array, jax.
     """The basis after one step of power iteration, and the old place of each of its columns."""
     pushed = full(_normalized(gram)[0], basis := jax.lax.stop_gradient(basis))
     order = jnp.argsort(-jnp.sum(basis.conj() * pushed, 0).real)
-    return unbatched_on_cpu(lambda x: jnp.linalg.qr(x)[0], pushed[:, order]), order
+    return _xla.unbatched_on_cpu(lambda x: jnp.linalg.qr(x)[0], pushed[:, order]), order
 
 
 def _normalized(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
