@@ -11,7 +11,7 @@ import pytest
 
 import optim_transforms as ot
 from tests import user_optimizers as users
-from tests.helpers import normal
+from tests.helpers import FULL, normal
 
 EXPORTS = {name: getattr(ot, name) for name in ot.__all__ if name != "pytorch"}
 EXPORTS |= {f"pytorch.{name}": getattr(ot.pytorch, name) for name in ot.pytorch.__all__}
@@ -70,16 +70,17 @@ HALF = {"mu_dtype": jnp.bfloat16, "nu_dtype": jnp.bfloat16}
 # ones mix a leaf's entries; "matrices" allows no other leaf; "users" are not in the package, and
 # their rules' settings have no range; "follows" has a buffer that follows the parameters, and so
 # moves without a gradient; "zeros" takes a None gradient for zeros;
-# "relative" steps are in proportion to the parameters, and need them.
+# "relative" steps are in proportion to the parameters, and need them; "bufferless" keeps no array
+# for a parameter.
 OPTIMIZERS = {
-    "sgd": Row(ot.sgd, RATE),
+    "sgd": Row(ot.sgd, RATE, {}, "bufferless"),
     "sgd-momentum": Row(ot.sgd, RATE | {"momentum": 0.9}),
     "sgd-nesterov": Row(ot.sgd, RATE | {"momentum": 0.9}, {"nesterov": True}),
-    "sign_sgd": Row(ot.sign_sgd, RATE, {}, "adaptive rough"),
+    "sign_sgd": Row(ot.sign_sgd, RATE, {}, "adaptive rough bufferless"),
     "heavy_ball": Row(ot.heavy_ball, RATE | {"momentum": 0.9}),
     "nesterov": Row(ot.nesterov, RATE | {"momentum": 0.9}),
     "leapfrog": Row(ot.leapfrog, {"step_size": 0.1, "friction": 0.5}),
-    "langevin": Row(ot.langevin, RATE | {"temperature": 0.01}, {}, "noisy"),
+    "langevin": Row(ot.langevin, RATE | {"temperature": 0.01}, {}, "noisy bufferless"),
     "adagrad": Row(
         ot.adagrad, RATE | {"initial_accumulator_value": 0.1, "eps": 1e-3}, {}, "adaptive"
     ),
@@ -128,19 +129,22 @@ OPTIMIZERS = {
         "global curvature",
     ),
     "newton": Row(
-        ot.newton, RATE | {"damping": 0.1}, {"loss": loss, "solver": "cg"}, "global curvature"
+        ot.newton,
+        RATE | {"damping": 0.1},
+        {"loss": loss, "solver": "cg"},
+        "global curvature bufferless",
     ),
     "gauss_newton": Row(
         ot.gauss_newton,
         RATE | {"damping": 0.5},
         {"residuals": model, "corrections": 1},
-        "global curvature rough",
+        "global curvature rough bufferless",
     ),
     "natural_gradient-adaptive": Row(
         ot.natural_gradient,
         RATE | {"damping": 0.5},
         {"model": model, "likelihood": "gaussian", "adaptive": True, "loss": loss},
-        "global curvature rough",
+        "global curvature rough bufferless",
     ),
     "pytorch.sgd": Row(
         ot.pytorch.sgd, LR | {"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.1}
@@ -246,17 +250,38 @@ WRAPPERS = {
 }
 
 
-def each(*tables, having="", lacking="", taking=None):
-    """Parametrizes a test's `row` over the tables, or over the optimizers."""
-    rows = {
-        name: row
+# One row for each path through the engine. The others meet most contracts only under `--full`.
+REPRESENTATIVES = {
+    "nesterov",  # a shared scalar, with the learning rate inside the block
+    "langevin",  # a random key, and no buffer
+    "adamw",  # branches, and a mask
+    "adafactor",  # buffers of their own shapes, and blocks after the learning rate
+    "soap",  # a rule for one matrix
+    "muon",  # routing, and stacks
+    "newton",  # the whole model at once
+    "pytorch.adam",  # complex numbers as pairs
+    "leafwise-adadelta",  # a user's rule
+    "first_moment",  # a block alone
+    *("accumulate", "compensated", "grouped-late"),  # the ways in which a wrapper cuts the tree
+}
+
+
+def each(*tables, having="", lacking="", taking=None, always=False):
+    """Parametrizes a test's `row` over the tables, or over the optimizers.
+
+    With `always` or `taking`, every row runs even without `--full`.
+    """
+    rows = [
+        pytest.param(
+            row, id=name, marks=[] if always or taking or name in REPRESENTATIVES else FULL
+        )
         for table in tables or [OPTIMIZERS]
         for name, row in table.items()
         if all(trait in row.traits for trait in having.split())
         and not any(trait in row.traits for trait in lacking.split())
         and (taking is None or row.takes(taking))
-    }
-    return pytest.mark.parametrize("row", rows.values(), ids=rows)
+    ]
+    return pytest.mark.parametrize("row", rows)
 
 
 def tree_for(row, seed=0, dtype=jnp.float32):

@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 
@@ -21,7 +22,42 @@ if not os.environ.get("FULL_COMPILE"):
 gc.set_threshold(100_000)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every cross product whole")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--full"):
+        return
+    tests = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("full"):
+            tests[item.parent, item.originalname].append(item)
+    kept = {case for cases in tests.values() for case in covering(cases)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def covering(cases):
+    """Of a test with several `parametrize` tables, a few cases in which each row occurs."""
+    tables = [mark.args[0] for mark in cases[0].iter_markers("parametrize")]
+    if len(tables) < 2:
+        return cases
+
+    def rows(case):
+        values = case.callspec.params
+        names = ([table] if isinstance(table, str) else table for table in tables)
+        return {tuple((name, id(values[name])) for name in each) for each in names}
+
+    unseen, chosen = {case: rows(case) for case in cases}, []
+    while unseen[best := max(unseen, key=lambda case: len(unseen[case]))]:
+        chosen.append(best)
+        unseen = {case: left - unseen[best] for case, left in unseen.items()}
+    return chosen
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "full: a case that runs only under --full")
     # Many tests compile the same program, and a second run compiles only what has changed.
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
 

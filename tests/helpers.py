@@ -7,6 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
+
+# For a slow case that repeats another with one more optimizer, layout or process.
+FULL = pytest.mark.full
 
 
 def normal(seed, *shape, dtype=np.float32):
@@ -130,3 +134,21 @@ def run(tx, params, grads, steps, state=None, **extra):
     start = params, tx.init(params) if state is None else state
     (params, state), updates = jax.lax.scan(body, start, length=steps)
     return params, state, jax.tree.map(lambda u: u[-1], updates)
+
+
+def last_update(tx, params, grad, steps):
+    """With the parameters held."""
+
+    def body(t, carry):
+        return tx.update(jnp.full_like(params, grad(t)), carry[1], params)
+
+    return np.float64(jax.lax.fori_loop(0, steps, body, (params, tx.init(params)))[0])
+
+
+def assert_follows(tx, reference, *settings):
+    """Fifty steps of `tx` on the wavy bowl are those of the float64 loop."""
+    x = normal(0, 3, 4, dtype=float)
+    updates = scan(tx, x, lambda p, t: wavy_gradient(p, jnp), 50)[2]
+    expected = take(reference(np.asarray(x), wavy_gradient, *settings), 50)
+    path = np.asarray(x) + np.cumsum(np.asarray(updates), 0)
+    np.testing.assert_allclose(path, expected, atol=1e-12)

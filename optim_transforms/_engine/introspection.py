@@ -69,7 +69,7 @@ def attach(state: Any, **facts: Any) -> Any:
     """The named tuple `state`, which under `collecting` also carries `facts`."""
     if not _collecting.get():
         return state
-    kind = type(state).__base__ if read(state) else type(state)
+    kind = type(state).__mro__[1] if read(state) else type(state)
     info = dataclasses.replace(read(state) or BlockInfo(), **facts)
     return type(kind.__name__, (kind,), {"_info": info})(*state)
 
@@ -87,11 +87,11 @@ def attach_to_each(kind: type, tree: Any, **facts: Any) -> Any:
 
 def detach(tree: Any) -> Any:
     """`tree`, with each state in its own class again."""
-    return jax.tree.map(
-        lambda node: type(node).__base__(*map(detach, node)) if read(node) else node,
-        tree,
-        is_leaf=read,
-    )
+
+    def plain(node: Any) -> Any:
+        return type(node).__mro__[1](*map(detach, node)) if read(node) else node
+
+    return jax.tree.map(plain, tree, is_leaf=lambda node: bool(read(node)))
 
 
 def read(state: Any) -> BlockInfo | None:

@@ -30,7 +30,7 @@ def test_every_export_has_a_row():
     }
 
 
-@each(OPTIMIZERS, BLOCKS, WRAPPERS)
+@each(OPTIMIZERS, BLOCKS, WRAPPERS, always=True)
 def test_protocol_and_stable_state(row):
     tx, params = row.build(), tree_for(row)
     assert list(inspect.signature(tx.init).parameters) == ["params"]
@@ -128,12 +128,11 @@ def test_derivatives_by_gradients_and_settings(x64, row):
 
 
 @each(OPTIMIZERS, BLOCKS, WRAPPERS)
-def test_lowers_for_every_platform(row):
+def test_one_export_serves_every_platform_and_gives_the_jitted_step(row):
     tx, params = row.build(), tree_for(row)
-    exported = jax.export.export(jax.jit(stepper(tx)), platforms=["cpu", "cuda", "tpu"])(
-        params, jax.eval_shape(tx.init, params), params
-    )
-    assert exported.platforms == ("cpu", "cuda", "tpu")
+    step, arguments = jax.jit(stepper(tx)), (params, tx.init(params), tree_for(row, 1))
+    exported = jax.export.export(step, platforms=["cpu", "cuda", "tpu"])(*arguments)
+    chex.assert_trees_all_close(exported.call(*arguments)[0], step(*arguments)[0], rtol=1e-6)
 
 
 @each(OPTIMIZERS, WRAPPERS)

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.helpers import FULL
 
+
+@FULL
 def test_two_processes_match_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -52,14 +52,12 @@ def test_parameters_may_be_refs(tx):
 @pytest.mark.parametrize("rows", [4, 1])
 def test_a_state_for_another_shape_is_refused_by_name(row, rows):
     tx, params = row.build(), tree_for(row) | {"w": jnp.ones((5, 2), jnp.bfloat16)}
-    right, wrong = (
-        jax.eval_shape(tx.init, params | {"w": jnp.ones((n, 2), jnp.bfloat16)}) for n in (5, rows)
-    )
+    wrong = jax.eval_shape(tx.init, params | {"w": jnp.ones((rows, 2), jnp.bfloat16)})
 
     def step(state):
         return jax.eval_shape(lambda s: tx.update(params, s, params, batch=None)[0], state)
 
-    if wrong == right:
+    if "bufferless" in row.traits:
         assert step(wrong)["w"].shape == (5, 2)
     else:
         with pytest.raises(ValueError, match=r"params\['w'\]"):

@@ -82,6 +82,21 @@ def test_step_by_step_in_float64(x64, name, solver, options):
     np.testing.assert_allclose([*w, optax.tree.get(state, "damping")], expected[-1], rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("gain", "step", "damping"),
+    [(1, 0.5, 1 / 3), (0.75, 0.5, 0.875), (0.5, 0.5, 1), (0.25, 0.5, 1.125), (-1, 0, 4)],
+)
+def test_the_damping_follows_the_share_of_the_predicted_fall_that_came_true(gain, step, damping):
+    # At 0 the slope is -1 and the curvature 1. So with δ = 1 the step is 1/2, the fall that it
+    # predicts is 3/8, and the quartic takes back all but `gain` of that.
+    def loss(w, _):
+        return (w - 1) ** 2 / 2 + 6 * (1 - gain) * w**4
+
+    tx, w = ot.newton(1.0, loss, damping=1.0, adaptive=True), jnp.zeros(())
+    updates, state = jax.jit(tx.update)(jax.grad(loss)(w, None), tx.init(w), w, batch=None)
+    assert (updates, optax.tree.get(state, "damping")) == pytest.approx((step, damping), rel=1e-5)
+
+
 @EACH
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_it_never_climbs_and_fits_new_data_long_after_it_has_converged(request, build, dtype):

@@ -14,7 +14,7 @@ import optim_transforms as ot
 from benchmarks.layouts import LAYOUTS, Model, compile_step, optax_muon
 from optim_transforms._optimizers.muon import sharding
 from tests import references as ref
-from tests.helpers import grid, normal, relative_error
+from tests.helpers import FULL, grid, normal, relative_error
 
 EVERY_MATRIX = {"*": ot.Matrix((-2,), (-1,))}
 # One row needs the memory of five, and is quicker to compile.
@@ -94,12 +94,16 @@ def test_rounds_inside_shard_map_keep_a_shared_leaf_shared(tiny_rounds):
     ("layout", "shares"),
     [
         ("separate layers, one device", {ot.muon: 0.4, ot.normuon: 0.8}),
-        ("stacked layers, one device", {ot.muon: 0.5, ot.adamuon: 1.0, ot.normuon: 1.0}),
-        ("stacked, on the layer axis", {ot.muon: 0.6}),
+        pytest.param(
+            "stacked layers, one device",
+            {ot.muon: 0.5, ot.adamuon: 1.0, ot.normuon: 1.0},
+            marks=FULL,
+        ),
+        pytest.param("stacked, on the layer axis", {ot.muon: 0.6}, marks=FULL),
         ("experts, on the expert axis", {ot.muon: 0.6}),
-        ("experts, tensor parallel", {ot.muon: 1.0}),
-        ("separate layers, by rows", {ot.muon: 0.6}),
-        ("stacked, on two axes", {ot.muon: 0.4}),
+        pytest.param("experts, tensor parallel", {ot.muon: 1.0}, marks=FULL),
+        pytest.param("separate layers, by rows", {ot.muon: 0.6}, marks=FULL),
+        pytest.param("stacked, on two axes", {ot.muon: 0.4}, marks=FULL),
     ],
 )
 def test_temporaries_are_a_share_of_optaxs(standard_promotion, monkeypatch, layout, shares):
@@ -143,7 +147,11 @@ def test_results_travel_back_in_16_bits_and_their_derivatives_do_not(kind):
     assert relative_error(slopes(sharded), slopes(grads)) < 1e-3
 
 
-@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    "kind",
+    [AxisType.Auto, *(pytest.param(kind, marks=FULL) for kind in (None, AxisType.Explicit))],
+    ids=str,
+)
 def test_an_accelerators_rounds_give_the_right_numbers_and_slopes(tiny_rounds, monkeypatch, kind):
     grads = {name: g for name, g in random().items() if name in ("a0", "b", "few")}
     right, sharded = expected(grads), grads

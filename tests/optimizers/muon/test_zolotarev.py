@@ -24,7 +24,8 @@ PUBLISHED = {
 def test_the_coefficients_and_the_image(poles):
     f, (coefficients, image) = ot.zolotarev(poles), PUBLISHED[poles]
     np.testing.assert_allclose([f.constant, *f.weights, *f.poles], coefficients, rtol=1e-6)
-    values = ref.zolotarev(poles)(np.geomspace(1e-3, 1, 10_000))
+    x = np.geomspace(1e-3, 1, 10_000)
+    values = x * (f.constant + sum(w / (x**2 + p) for w, p in zip(f.weights, f.poles, strict=True)))
     assert (values.min(), values.max()) == pytest.approx(image, abs=5e-3)
 
 
