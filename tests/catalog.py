@@ -11,7 +11,7 @@ import pytest
 
 import optim_transforms as ot
 from tests import user_optimizers as users
-from tests.helpers import FULL, normal
+from tests.helpers import normal, rows_of
 
 EXPORTS = {name: getattr(ot, name) for name in ot.__all__ if name != "pytorch"}
 EXPORTS |= {f"pytorch.{name}": getattr(ot.pytorch, name) for name in ot.pytorch.__all__}
@@ -269,19 +269,18 @@ REPRESENTATIVES = {
 def each(*tables, having="", lacking="", taking=None, always=False):
     """Parametrizes a test's `row` over the tables, or over the optimizers.
 
-    With `always` or `taking`, every row runs even without `--full`.
+    With `always`, every row runs even without `--full`.
     """
-    rows = [
-        pytest.param(
-            row, id=name, marks=[] if always or taking or name in REPRESENTATIVES else FULL
-        )
+    rows = {
+        name: row
         for table in tables or [OPTIMIZERS]
         for name, row in table.items()
         if all(trait in row.traits for trait in having.split())
         and not any(trait in row.traits for trait in lacking.split())
         and (taking is None or row.takes(taking))
-    ]
-    return pytest.mark.parametrize("row", rows)
+    }
+    assert not REPRESENTATIVES.isdisjoint(rows)
+    return pytest.mark.parametrize("row", rows_of(rows, *(rows if always else REPRESENTATIVES)))
 
 
 def tree_for(row, seed=0, dtype=jnp.float32):

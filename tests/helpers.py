@@ -9,8 +9,13 @@ import numpy as np
 import optax
 import pytest
 
-# For a slow case that repeats another with one more optimizer, layout or process.
+# For a slow case that is no formula, saved state or pitfall, or that repeats another.
 FULL = pytest.mark.full
+
+
+def rows_of(table, *quick):
+    """A dict's values for `parametrize`. Only those that `quick` names run without `--full`."""
+    return [pytest.param(x, id=n, marks=[] if n in quick else FULL) for n, x in table.items()]
 
 
 def normal(seed, *shape, dtype=np.float32):

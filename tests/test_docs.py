@@ -14,6 +14,7 @@ import pytest
 
 import optim_transforms as ot
 from tests.catalog import EXPORTS
+from tests.helpers import rows_of
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -26,7 +27,8 @@ PAGES = {
 
 
 @pytest.mark.parametrize(
-    "page", sorted(name for name, text in PAGES.items() if "```python" in text)
+    "page",
+    rows_of({n: n for n in sorted(PAGES) if "```python" in PAGES[n]}, "README.md", "index.md"),
 )
 def test_the_examples_of_a_page_run_in_order(page, request):
     request.addfinalizer(lambda: jax.config.update("jax_enable_x64", False))

@@ -16,7 +16,9 @@ from benchmarks.layouts import LAYOUTS, Model, compile_step
 from optim_transforms import _xla
 from optim_transforms._optimizers.muon import sharding
 from tests import references as ref
-from tests.helpers import grid, stepper
+from tests.helpers import FULL, grid, stepper
+
+pytestmark = FULL
 
 MUON = ot.muon(0.1, coefficients=ref.JORDAN[:1], matrices={"*": ot.Matrix((-2,), (-1,))})
 MODEL = Model(layers=8, width=64, keys=64, hidden=256)

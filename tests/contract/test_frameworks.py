@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import optim_transforms as ot
 from tests import models
 from tests.catalog import OPTIMIZERS, WRAPPERS, each, tree_for
-from tests.helpers import constant, first_update, normal, scan, stepper
+from tests.helpers import constant, first_update, normal, rows_of, scan, stepper
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -46,14 +46,13 @@ TRAINERS = {
         2,
     ),
 }
-EACH_TRAINER = pytest.mark.parametrize("tx", TRAINERS.values(), ids=TRAINERS)
 
 
 def copy_loss(logits, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean()
 
 
-@EACH_TRAINER
+@pytest.mark.parametrize("tx", rows_of(TRAINERS, "normuon"))
 def test_linen_train_state(tx):
     model, tokens = models.LinenTransformer(scan=True), models.tokens()
     params = jax.jit(model.init)(jax.random.key(0), tokens)
@@ -71,7 +70,7 @@ def test_linen_train_state(tx):
     assert loss < 0.1
 
 
-@EACH_TRAINER
+@pytest.mark.parametrize("tx", rows_of(TRAINERS, "every wrapper"))
 def test_nnx_optimizer(tx):
     model, tokens = models.NnxTransformer(nnx.Rngs(0)), models.tokens()
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
@@ -135,7 +134,7 @@ def test_the_tools_read_an_nnx_optimizer():
     assert [row.path for row in ot.explain(tx, params).rows] == ["bias", "kernel"]
 
 
-@EACH_TRAINER
+@pytest.mark.parametrize("tx", rows_of(TRAINERS, "adamw"))
 @pytest.mark.parametrize("filtered", [True, False], ids=["arrays only", "whole module"])
 def test_equinox(tx, filtered):
     model, tokens = models.EquinoxTransformer(jax.random.key(0)), models.tokens()

@@ -13,6 +13,7 @@ from optim_transforms import demo
 from optim_transforms.demo import cli, text, transformer
 from optim_transforms.demo.contenders import CONTENDERS
 from optim_transforms.demo.training import Contender
+from tests.helpers import FULL
 
 
 def test_trains_prints_a_table_and_saves_a_plot(tmp_path, monkeypatch, capsys):
@@ -103,6 +104,7 @@ def test_an_interrupt_during_the_imports_gets_one_line(tmp_path):
     assert [line for line in rest.splitlines() if "import time:" not in line] == ["Interrupted."]
 
 
+@FULL
 def test_an_interrupt_in_training_keeps_the_finished_rows(tmp_path):
     arguments = ["--optimizers", "sign_sgd", "muon", "--steps", "2"]
     header, row = (

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import normal, ramp, run
+from tests.helpers import normal, ramp, rows_of, run
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -20,7 +20,7 @@ INNER = {
     "muon": ot.muon(RATE, matrices={"c": None}),
     "optax": optax.adam(RATE),
 }
-EACH = pytest.mark.parametrize("inner", INNER.values(), ids=INNER)
+EACH = pytest.mark.parametrize("inner", rows_of(INNER, "nesterov", "adamw", "optax"))
 
 
 def wrapped(inner, **groups):

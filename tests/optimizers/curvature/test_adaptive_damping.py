@@ -12,7 +12,7 @@ import optim_transforms as ot
 from benchmarks import fits
 from optim_transforms._optimizers.curvature import indefinite_solver
 from tests import references
-from tests.helpers import all_finite, first_update, normal, relative_error, take
+from tests.helpers import FULL, all_finite, first_update, normal, relative_error, take
 
 SOLVERS = ["dense", "cg", "sample_space"]
 X = np.linspace(0, 2, 7)
@@ -229,6 +229,7 @@ def test_badly_scaled_fits_reach_scipys_answer_from_every_start(x64, name):
     np.testing.assert_allclose(found, np.broadcast_to(best, found.shape), rtol=1e-4)
 
 
+@FULL
 def test_a_poisson_problem(x64):
     tx, points = ot.gauss_newton(1.0, fits.poisson_residuals), jnp.linspace(-1, 1, 66)[1:-1]
     loss = fits.half_squares(fits.poisson_residuals)

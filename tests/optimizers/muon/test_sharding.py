@@ -93,7 +93,7 @@ def test_rounds_inside_shard_map_keep_a_shared_leaf_shared(tiny_rounds):
 @pytest.mark.parametrize(
     ("layout", "shares"),
     [
-        ("separate layers, one device", {ot.muon: 0.4, ot.normuon: 0.8}),
+        pytest.param("separate layers, one device", {ot.muon: 0.4, ot.normuon: 0.8}, marks=FULL),
         pytest.param(
             "stacked layers, one device",
             {ot.muon: 0.5, ot.adamuon: 1.0, ot.normuon: 1.0},
