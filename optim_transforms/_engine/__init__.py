@@ -1,1 +1,1 @@
-"""Runs a declared block over a tree, or over its matrices on a mesh."""
+"""Runs a declared block over a tree."""

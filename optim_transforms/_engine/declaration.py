@@ -1,4 +1,4 @@
-"""What a block says about itself. The engine runs it, and `explain` reads it."""
+"""What a block says about itself. The engine runs it."""
 
 import dataclasses
 from collections.abc import Callable, Mapping

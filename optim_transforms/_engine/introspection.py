@@ -1,4 +1,4 @@
-"""Lets `explain` and a transfer read what only `init` knows: the settings, and so the declarations.
+"""Lets `explain` and a transfer read what only `init` knows: the hyperparameters.
 
 A transformation is two closures, and `optax.chain` drops any attribute. So while `init` is being
 inspected, each state comes back as an instance of a subclass that carries its `BlockInfo`. At any
@@ -83,15 +83,6 @@ def attach_to_each(kind: type, tree: Any, **facts: Any) -> Any:
         tree,
         is_leaf=lambda node: isinstance(node, kind),
     )
-
-
-def detach(tree: Any) -> Any:
-    """`tree`, with each state in its own class again."""
-
-    def plain(node: Any) -> Any:
-        return type(node).__mro__[1](*map(detach, node)) if read(node) else node
-
-    return jax.tree.map(plain, tree, is_leaf=lambda node: bool(read(node)))
 
 
 def read(state: Any) -> BlockInfo | None:

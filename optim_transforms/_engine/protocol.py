@@ -30,10 +30,10 @@ def transformation(
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, Any]:
+        updates = sharding.summed(read_refs(updates))
         if leaves.is_in_step(params):
             return update_rule(updates, state, params, extra)
-        updates, params = sharding.summed(read_refs((updates, params)))
-        with leaves.one_step(params):
+        with leaves.one_step(params := sharding.summed(read_refs(params))):
             return update_rule(updates, state, params, extra)
 
     return optax.GradientTransformationExtraArgs(init, update)

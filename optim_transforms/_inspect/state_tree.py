@@ -40,6 +40,7 @@ class Stage:
         children: The states inside.
         buffers: For each buffer, the array of each leaf.
         shared: The other fields that hold arrays.
+        info: What its block says of it, if it comes from `new_state` or `trace_init`.
     """
 
     value: Any
@@ -50,6 +51,7 @@ class Stage:
     buffers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     shared: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_bare: bool = False
+    info: introspection.BlockInfo = dataclasses.field(default_factory=introspection.BlockInfo)
 
     @property
     def kind(self) -> str:
@@ -60,11 +62,6 @@ class Stage:
     def is_ours(self) -> bool:
         """Whether the roles are declared, and not guessed."""
         return bool(roles.of(self.value))
-
-    @property
-    def info(self) -> introspection.BlockInfo:
-        """What the block said about this state, if it comes from `new_state`."""
-        return introspection.read(self.value) or introspection.BlockInfo()
 
     @property
     def statistics(self) -> Collection[str]:
@@ -155,6 +152,7 @@ def parse_state(state: Any, params: PyTree) -> Stage:
     def visit(value: Any, parent: Stage | None, key: str) -> Stage:
         declared = roles.of(value)
         node = Stage(value, parent, key, is_bare=not declared and reader.is_bare(value))
+        node.info = introspection.read(value) or node.info
         for field, part in [(BARE, value)] if node.is_bare else paths.children(value)[0]:
             role = node.roles[field] = declared.get(field) or reader.role(value, field, part)
             if role is Role.INNER:
@@ -194,6 +192,15 @@ def named_arrays(params: PyTree) -> dict[str, Any]:
 
 def new_state(tx: AnyTransformation, params: PyTree) -> Stage:
     """The tree of `tx.init(params)`, whose stages carry their `BlockInfo`."""
+    infos = [stage.info for stage in _annotated(tx, params).walk()]
+    # The arrays come from a call of their own, in which a jitted `init` keeps its out_shardings.
+    root = parse_state(tx.init(params), protocol.read_refs(params))
+    for stage, info in zip(root.walk(), infos, strict=True):
+        stage.info = info
+    return root
+
+
+def _annotated(tx: AnyTransformation, params: PyTree) -> Stage:
     with introspection.collecting():
         state = tx.init(params)
     return parse_state(state, protocol.read_refs(params))
@@ -204,7 +211,7 @@ def trace_init(tx: AnyTransformation, params: PyTree, read: Callable[[Stage], Re
     params, results = protocol.read_refs(params), []
 
     def traced(arrays: dict[str, Any]) -> None:
-        results.append(read(new_state(tx, paths.replace_leaves(params, arrays))))
+        results.append(read(_annotated(tx, paths.replace_leaves(params, arrays))))
 
     jax.eval_shape(traced, named_arrays(params))
     return results[0]

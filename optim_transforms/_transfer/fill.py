@@ -12,7 +12,7 @@ from optim_transforms._core.roles import Role
 from optim_transforms._core.settings import Time
 from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import PyTree
-from optim_transforms._engine import introspection, storage
+from optim_transforms._engine import storage
 from optim_transforms._inspect import state_tree
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._transfer import match
@@ -62,7 +62,7 @@ def fill_state(
             buffers[field][name] = _stored_like(array, node.buffers[field][name], f"{field}/{name}")
         return buffers, {f: _tree_like(node, f, value) for f, value in shared.get(node, {}).items()}
 
-    return introspection.detach(root.rebuild(changes))
+    return root.rebuild(changes)
 
 
 def _carried(

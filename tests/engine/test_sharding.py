@@ -232,3 +232,12 @@ def test_an_unreduced_gradient_is_summed(name):
         updates = two_steps(w, x, y, P(None, "y", unreduced={"x"}))
     assert_sharded_alike(updates, w)
     np.testing.assert_allclose(updates, expected, atol=1e-4)
+
+
+def test_a_transfer_keeps_the_out_shardings_of_a_jitted_init():
+    mesh, adam = grid(AxisType.Auto), ot.adam(0.1)
+    params = place(jnp.ones(8), mesh, P())
+    shapes = jax.eval_shape(adam.init, params)
+    split = jax.tree.map(lambda x: NamedSharding(mesh, P("x") if x.ndim else P()), shapes)
+    tx = adam._replace(init=jax.jit(adam.init, out_shardings=split))
+    assert_sharded_alike(ot.transfer_state(adam.init(params), tx, params), tx.init(params))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_transforms._numerics.elementwise import unit_peak
 from optim_transforms._optimizers.muon.coefficients import Table
 from optim_transforms._optimizers.muon.newton_schulz import GRAM_ASPECT
 from optim_transforms._optimizers.muon.products_16_bit import (
@@ -61,13 +62,16 @@ def _plain(x: jax.Array, rows: Table, half: Half) -> jax.Array:
         (a, b, c), gram = row, half.gram(x)
         if half.is_split or half.dtype == jnp.float16:
             return a * x + half.on_short_side(b * gram + c * half.symmetric(gram, gram), x), None
-        # Equal singular values put all the weight on a diagonal, where the roundings fall the
-        # same way, so in bfloat16 the diagonals stay out of the products.
+        # Roundings that all fall the same way move a singular value, and bfloat16's move it far.
+        # So the diagonals stay out of the products, and the largest other entry becomes an exact 1.
         diagonal, rest = diagonal_and_rest(gram)
-        square = half.symmetric(rest, rest) + diagonal * gram + rest * diagonal.mT
+        unit, peak = unit_peak(rest, (-2, -1))
+        square = peak**2 * half.symmetric(unit, unit) + diagonal * gram + rest * diagonal.mT
         diagonal, rest = diagonal_and_rest(b * gram + c * square)
+        unit, peak = unit_peak(rest, (-2, -1))
         # Both parts must meet the same rounded X, or their difference would raise its rank.
-        return a * x + scale_short_side(diagonal, half.round(x)) + half.on_short_side(rest, x), None
+        bend = scale_short_side(diagonal, half.round(x)) + peak * half.on_short_side(unit, x)
+        return a * x + bend, None
 
     return jax.lax.scan(step, x, jnp.asarray(rows, x.dtype))[0] if rows else x
 

@@ -167,3 +167,9 @@ def test_the_matrix_work_is_a_share_of_optaxs(standard_promotion, platform, cost
     assert peer == cost * 5 * (4 * 6 + 3 * 16) * 4096**3
     for name in ("muon", "muon, zolotarev(1)"):
         assert matrix_work.of_step(matrix_work.OPTIMIZERS[name], platform) <= share * peer
+
+
+def test_identical_rows_in_bfloat16():
+    function = lift(matmul_dtype=jnp.bfloat16)
+    for g in (np.tile(normal(seed, 48), (48, 1)) for seed in range(40)):
+        assert relative_error(function(g), ref.newton_schulz(np.float64(g))) < 0.04
