@@ -97,7 +97,7 @@ def _check(args: argparse.Namespace) -> list[str]:
 def _check_output(out: Path, source: Path | None) -> None:
     """Finds out by trying whether `out` can be written, and leaves it as it was."""
     try:
-        if out.suffix.lower() != ".png" or out.is_dir():
+        if out.suffix.lower() != ".png" or out.is_dir() or out.is_fifo():
             raise ValueError(f"--out must name a .png file, got {out}")
         existed = out.exists()
         if existed and source and out.samefile(source):
@@ -115,7 +115,9 @@ def _load(path: Path | None) -> text.Corpus:
     try:
         size = path.stat().st_size  # 0 for a pipe or a device, which only reading can measure
         with path.open("rb") as file:
-            data = file.read(text.MOST_BYTES + 1 if size <= text.MOST_BYTES else 0)
+            data = bytearray()
+            while max(size, len(data)) <= text.MOST_BYTES and (more := file.read(2**20)):
+                data += more
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     if max(size, len(data)) > text.MOST_BYTES:

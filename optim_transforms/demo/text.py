@@ -29,7 +29,7 @@ def python_manual() -> bytes:
     return "\n\n".join(paragraphs.values()).encode()
 
 
-def split(text: bytes) -> Corpus:
+def split(text: bytes | bytearray) -> Corpus:
     """Holds out the last tenth of `text`, which has at least `LEAST_BYTES`."""
     data = np.frombuffer(text, np.uint8)
     held_out = len(data) // _VALIDATION_SHARE

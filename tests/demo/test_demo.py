@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 
 import chex
 import jax
@@ -159,3 +160,17 @@ def test_training_and_validation_do_not_overlap_in_the_shortest_text():
 def test_muon_takes_exactly_the_hidden_matrices():
     found = {name.split("/")[-1] for name, m in ot.find_matrices(transformer.init(0)).items() if m}
     assert found == {"query", "key", "value", "out", "up", "down"}
+
+
+def test_a_small_text_takes_little_memory(tmp_path):
+    (path := tmp_path / "text").write_bytes(b"x" * 400)
+    tracemalloc.start()
+    cli._load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**22
+
+
+def test_a_fifo_for_the_plot_is_refused(tmp_path, capsys):
+    os.mkfifo(path := tmp_path / "plot.png")
+    assert "--out must name a .png file" in refusal(["--out", str(path)], capsys)
