@@ -1,6 +1,7 @@
 """Every workaround for XLA, and every test of JAX's version.
 
-tests/test_xla.py has a test for each, which fails when it is no longer needed.
+tests/test_xla.py shows when one is no longer needed. For `false_once_exchanged`, only the H100's
+compiler in benchmarks/accelerators.py can.
 """
 
 from collections.abc import Callable, Sequence

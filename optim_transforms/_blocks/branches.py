@@ -1,14 +1,15 @@
 """Blocks that feed one input to several branches and join the outputs."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from optim_transforms._core import checks, dtypes
+from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.settings import Time, setting
 from optim_transforms._core.states import DivideByRootState, OptimizerState
 from optim_transforms._core.types import (
@@ -18,7 +19,15 @@ from optim_transforms._core.types import (
     ScalarOrSchedule,
     Transformation,
 )
-from optim_transforms._engine import float32_chain, introspection, leaves, protocol
+from optim_transforms._engine import (
+    float32_chain,
+    int8_storage,
+    introspection,
+    leaves,
+    protocol,
+    storage,
+)
+from optim_transforms._engine.storage import is_coded
 from optim_transforms._numerics import elementwise
 
 
@@ -95,19 +104,39 @@ def divide_by_root(
         checks.state(state, DivideByRootState)
         time = Time.of(state.step, extra)
         values = {"eps": eps(time), "eps_root": eps_root(time)}
-        inputs = _clipped(leaves.align(updates, params))
+        aligned = leaves.align(updates, params)
+        above, below = (_narrow_buffers(branch, aligned) for branch in state[1:])
+        inputs = _clipped(aligned, above.keys() | below.keys())
         outputs, states = _update(branches, inputs, state[1:], params, extra)
+        if coded := [n for n in above if is_coded(above[n]) and not is_coded(below.get(n))]:
+            squares = paths.named_leaves(outputs[1])
+            floored = {n: int8_storage.floored(jnp.real(squares[n])) for n in coded if n in squares}
+            outputs[1] = paths.replace_leaves(outputs[1], floored)
         quotients = _merge(_quotient, outputs, **values)
         return quotients, DivideByRootState(optax.safe_increment(state.step), *states)
 
     return protocol.transformation(init, update, [eps, eps_root])
 
 
-def _clipped(aligned: leaves.Aligned) -> list[PyTree]:
-    """The inputs of the numerator and of the denominator."""
+def _narrow_buffers(state: Any, aligned: leaves.Aligned) -> dict[str, list[Any]]:
+    """A branch's buffers for each leaf that has one in int8, or in less than its float64."""
+    wide = {x.name for x in aligned.leaves if x.update is not None and dtypes.is_double(x.update)}
+    if not wide and not is_coded(state):
+        return {}
+    return {
+        name: held
+        for name, held in storage.by_leaf(state, [leaf.name for leaf in aligned.leaves]).items()
+        if is_coded(held)
+        or (name in wide and not all(map(dtypes.is_double, jax.tree.leaves(held))))
+    }
+
+
+def _clipped(aligned: leaves.Aligned, narrow: Collection[str]) -> list[PyTree]:
+    """The inputs of both branches, in float32's range where a buffer has no more."""
     numerators, denominators = [], []
     for leaf in aligned.leaves:
-        dtype = dtypes.working_dtype(leaf.update if leaf.param is None else leaf.param)
+        like = leaf.update if leaf.param is None else leaf.param
+        dtype = np.dtype(np.float32) if leaf.name in narrow else dtypes.working_dtype(like)
         pair = (None, None) if leaf.update is None else _clip(leaf.update, dtype)
         numerators.append(pair[0])
         denominators.append(pair[1])

@@ -1,8 +1,11 @@
 """Blocks from a user's own rule."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import jax
 
 from optim_transforms._core import checks
 from optim_transforms._core.settings import FINITE, setting
@@ -19,7 +22,7 @@ def leafwise(
     buffers: Mapping[str, Buffer] | None = None,
     settings: Mapping[str, ScalarOrSchedule] | None = None,
     *,
-    seed: int = 0,
+    seed: int | jax.Array = 0,
 ) -> Transformation:
     """Makes a block from a rule for one array.
 
@@ -40,7 +43,7 @@ def leafwise(
         rule: The function described above.
         buffers: A `Buffer` for each array to keep, by name.
         settings: A finite number, a traced scalar or a schedule for each name.
-        seed: Picks the `key`.
+        seed: An integer or a random key, which picks the `key`.
 
     Examples:
         Lion:
@@ -62,7 +65,7 @@ def matrixwise(
     settings: Mapping[str, ScalarOrSchedule] | None = None,
     *,
     matrices: Routing | None = None,
-    seed: int = 0,
+    seed: int | jax.Array = 0,
     layout: str | None = None,
 ) -> Transformation:
     """Makes a block from a rule for one matrix. Leaves that are not matrices pass through.
@@ -80,7 +83,7 @@ def matrixwise(
         buffers: As for `leafwise`.
         settings: As for `leafwise`.
         matrices: Overrides for `find_matrices`. Inside `route`, pass what it found.
-        seed: Picks the `key`.
+        seed: An integer or a random key, which picks the `key`.
         layout: As for `find_matrices`.
 
     Examples:
@@ -98,7 +101,7 @@ def matrixwise(
 
 def _declare(rule: Any, buffers: Any, settings: Any, **more: Any) -> Transformation:
     checks.function("rule", rule, "of the update")
-    checks.integer("seed", more["seed"], least=0, traceable=True)
+    more["seed"] = checks.seed(more["seed"])
     buffers, settings = _named("buffers", buffers), _named("settings", settings)
     for name, buffer in buffers.items():
         if not isinstance(buffer, Buffer):
@@ -109,6 +112,10 @@ def _declare(rule: Any, buffers: Any, settings: Any, **more: Any) -> Transformat
             raise ValueError(f"{name!r} names both a buffer and a setting. Rename one.")
     title = f"The rule {getattr(rule, '__name__', 'of the block')}"
     _check_signature(title, rule, [*buffers, *settings])
+    named = keywords(rule)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values()):
+        for name in sorted(settings.keys() - named.keys()):
+            warnings.warn(f"{title} takes no {name!r}, so that setting is ignored.", stacklevel=3)
     checked = {name: setting(name, value, FINITE) for name, value in settings.items()}
     return build(
         Declaration(rule, BlockState, buffers, checked, user_defined=True, title=title, **more)

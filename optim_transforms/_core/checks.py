@@ -49,6 +49,27 @@ def integer(name: str, value: Any, *, least: int, traceable: bool = False) -> No
         raise ValueError(f"{name} must be {expected}, got {value!r}")
 
 
+def step(name: str, value: Any, *, least: int, traceable: bool = False) -> None:
+    """`integer`, for a number that is compared with a step counter."""
+    integer(name, value, least=least, traceable=traceable)
+    if not isinstance(value, jax.core.Tracer) and int(value) > np.iinfo(np.int32).max:
+        raise ValueError(f"{name} must be below 2**31, where the step counters stop, got {value}")
+
+
+def seed(value: Any) -> Any:
+    """Checks a seed. A random key of either style becomes a typed one."""
+    if isinstance(value, jax.Array) and value.dtype == jnp.uint32 and value.shape == (2,):
+        value = jax.random.wrap_key_data(value)
+    if not is_key(value) or value.ndim:
+        integer("seed", value, least=0, traceable=True)
+    return value
+
+
+def is_key(value: Any) -> bool:
+    """Whether `value` is an array of typed random keys."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def function(name: str, value: Any, signature: str) -> None:
     """Refuses what cannot be called."""
     if not callable(value):

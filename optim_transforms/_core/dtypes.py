@@ -37,6 +37,11 @@ def is_half(leaf: Any) -> bool:
     return is_floating(leaf) and dtype_of(leaf) in (jnp.bfloat16, jnp.float16)
 
 
+def is_double(leaf: Any) -> bool:
+    """Whether `leaf` is float64 or complex128."""
+    return dtype_of(leaf) in (np.float64, np.complex128)
+
+
 def is_tiny(leaf: Any) -> bool:
     """Whether `leaf` is a float of eight bits or fewer."""
     return is_floating(leaf) and dtype_of(leaf).itemsize == 1

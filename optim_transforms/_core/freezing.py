@@ -1,5 +1,6 @@
 """All that other code knows of `grouped`: the leaves that it hides, and those that it freezes."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,7 +14,6 @@ from optim_transforms._core.paths import is_masked, name_of, with_paths
 from optim_transforms._core.types import PyTree
 
 
-@jax.tree_util.register_pytree_node_class
 class Hidden(optax.MaskedNode):
     """Stands for a leaf that `grouped` keeps from an optimizer.
 
@@ -34,14 +34,11 @@ class Hidden(optax.MaskedNode):
         """Likewise."""
         return math.prod(self.shape)
 
-    def tree_flatten(self) -> tuple[tuple[()], Any]:
-        return (), (self.shape, self.is_floating)
 
-    @classmethod
-    def tree_unflatten(cls, facts: tuple[tuple[int, ...], bool], _: Any = ()) -> "Hidden":
-        node = cls()
-        node.shape, node.is_floating = facts
-        return node
+@functools.cache
+def _hidden(shape: tuple[int, ...], is_floating: bool) -> Hidden:
+    # The facts lie in the class, so JAX walks these nodes with no call into Python.
+    return type("Hidden", (Hidden,), {"shape": shape, "is_floating": is_floating})()
 
 
 def hidden_leaves(tree: PyTree) -> dict[str, tuple[int, ...] | None]:
@@ -68,7 +65,7 @@ def placeholders(params: dict[str, Any], present: Collection[str]) -> dict[str, 
         # Equinox filters its Python values out for `init`, and may leave them in for `update`.
         if not hasattr(leaf, "shape"):
             return None
-        return Hidden.tree_unflatten((jnp.shape(leaf), dtypes.is_floating(leaf)))
+        return _hidden(jnp.shape(leaf), dtypes.is_floating(leaf))
 
     return {name: stand_in(leaf) for name, leaf in params.items() if name not in present}
 

@@ -20,12 +20,10 @@ def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], Any]:
     A name is the path joined by "/". It leaves out Flax's `value` box, because NNX passes boxed
     parameters to `init` and bare ones to `update`.
     """
-    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: node is None)
-    return (
-        [name_of(path) for path, leaf in with_paths(tree) if not is_masked(leaf)],
-        leaves,
-        structure,
-    )
+    entries, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is None)
+    if any(path[-1:] == (_VALUE_BOX,) for path, _ in entries):
+        entries = [(path, leaf) for path, leaf in with_paths(tree) if not is_masked(leaf)]
+    return [name_of(path) for path, _ in entries], [leaf for _, leaf in entries], structure
 
 
 def flatten_to(tree: PyTree, leaves: Collection[str]) -> tuple[list[str], list[Any], Any]:

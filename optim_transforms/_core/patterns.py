@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
@@ -33,6 +33,19 @@ def look_up(argument: str, table: Mapping[str, Value], names: Collection[str]) -
     return chosen
 
 
+def shadowed(argument: str, table: Iterable[str], names: Collection[str]) -> Iterator[str]:
+    """A warning for each pattern all of whose matches an earlier one has taken."""
+    known = dict.fromkeys(names)
+    taken: set[str] = set()
+    for pattern in table:
+        if (matches := select(pattern, known)) and taken.issuperset(matches):
+            yield (
+                f"Warning: {pattern!r} in {argument}= never applies, since the first match wins. "
+                "Put it before the wider pattern."
+            )
+        taken.update(matches)
+
+
 def matched(argument: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
     """The names that any of `patterns` matches. Each must match one."""
     return set(look_up(argument, dict.fromkeys(patterns), names))
@@ -47,6 +60,7 @@ def are_patterns(value: Any) -> bool:
 
 def as_tuple(argument: str, value: Any) -> tuple[str, ...]:
     """The patterns in an argument, where one string is one pattern."""
+    value = list(value) if isinstance(value, Iterator) else value
     if not are_patterns(value):
         raise ValueError(
             f"{argument} must be a pattern, such as 'encoder/*', or a list of them, got {value!r}"

@@ -11,7 +11,7 @@ import jax
 
 
 class Role(enum.Enum):
-    """The meaning of a field, which decides how a tool shows it and moves it."""
+    """The meaning of a field, which decides how it is shown and transferred."""
 
     COUNTER = "the number of steps taken"
     BUFFERS = "a tree like the parameters"

@@ -1,9 +1,11 @@
 """Real-valued hyperparameters: a number, a traced scalar or a schedule, behind one interface."""
 
+import contextlib
+import contextvars
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +35,19 @@ FINITE = Domain("finite", math.isfinite)
 
 # The extra argument in which `grouped` tells a late group's blocks how many steps they have missed.
 STEP_OFFSET = "_optim_transforms_missed_steps"
+# A plain `GradientTransformation` drops extra arguments, so a late group also leaves it here. The
+# argument comes first, since only that is safe in an `update` that is jitted by itself.
+_step_offset: contextvars.ContextVar[Any] = contextvars.ContextVar("step_offset", default=None)
+
+
+@contextlib.contextmanager
+def step_offset(offset: Any) -> Iterator[None]:
+    """Gives `offset` to the blocks inside that the argument `STEP_OFFSET` does not reach."""
+    token = _step_offset.set(offset)
+    try:
+        yield
+    finally:
+        _step_offset.reset(token)
 
 
 class Time(NamedTuple):
@@ -44,7 +59,7 @@ class Time(NamedTuple):
     @classmethod
     def of(cls, taken: Any, extra: Mapping[str, Any]) -> "Time":
         """The time in a call of `update` that got the arguments `extra`."""
-        return cls(taken, extra.get(STEP_OFFSET))
+        return cls(taken, extra.get(STEP_OFFSET, _step_offset.get()))
 
     @property
     def last_step(self) -> "Time":

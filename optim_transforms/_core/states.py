@@ -3,7 +3,7 @@
 Checkpoints hold the names and order of the fields, and pickles also hold the names of the classes
 and of this module. A change to any of them needs a migration (docs/state-format.md).
 
-Each field is annotated with its role, which the tools look up.
+Each field is annotated with its role, which `explain` and `transfer_state` look up.
 """
 
 from typing import Any, NamedTuple

@@ -78,7 +78,9 @@ def _init(block: Declaration, params: PyTree) -> Any:
         scalars_after=functools.partial(_replay, block, scalars),
         statistics=(*block.statistics, *squares),
         routing=routing,
-        decayed=functools.partial(masks.picked, block.mask, params) if block.decays else None,
+        settings=block.settings,
+        warnings=masks.deferred(masks.warnings, block.mask, params),
+        decayed=masks.deferred(masks.picked, block.mask, params) if block.decays else None,
     )
 
 

@@ -8,7 +8,7 @@ import optax
 
 from optim_transforms._core import dtypes, nesting, paths, roles
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
-from optim_transforms._engine import leaves
+from optim_transforms._engine import leaves, masks
 
 
 def chain_in_float32(*stages: AnyTransformation) -> Transformation:
@@ -25,7 +25,11 @@ def in_float32(stage: AnyTransformation) -> Transformation:
 
 
 def _with_wide_init(stage: Transformation) -> Transformation:
-    return stage._replace(init=lambda params: stage.init(leaves.map_floating(_widen, params)))
+    def init(params: PyTree) -> Any:
+        with masks.with_dtypes_of(params):
+            return stage.init(leaves.map_floating(_widen, params))
+
+    return stage._replace(init=init)
 
 
 def _with_wide_params(stage: AnyTransformation) -> Transformation:
@@ -33,9 +37,11 @@ def _with_wide_params(stage: AnyTransformation) -> Transformation:
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         # Our own stages get the true parameters: a mask or a rounding wrapper may read their dtype.
-        if _has_optax_arrays(state):
-            params = jax.tree.map(lambda p: _widen(p) if dtypes.is_floating(p) else p, params)
-        return stage.update(updates, state, params, **extra)
+        if not _has_optax_arrays(state):
+            return stage.update(updates, state, params, **extra)
+        wide = jax.tree.map(lambda p: _widen(p) if dtypes.is_floating(p) else p, params)
+        with masks.with_dtypes_of(params):
+            return stage.update(updates, state, wide, **extra)
 
     return stage._replace(update=update)
 

@@ -41,6 +41,18 @@ def write(value: jax.Array, old: Quantized, *counters: Any) -> Quantized:
     )
 
 
+def floored(squares: jax.Array) -> jax.Array:
+    """A second moment that is safe to divide an int8 first moment by.
+
+    The first rounds an entry that is tiny beside its neighbours up to its least level, so the
+    second must not be tinier. One in int8 has such a floor by itself.
+    """
+    if (length := int8_codec.block_length(squares.shape)) is None:
+        return squares
+    peaks = jnp.max(_in_blocks(jax.lax.stop_gradient(squares), length), -1)
+    return jnp.maximum(squares, int8_codec.LEAST_LEVEL**2 * _for_each(peaks, squares))
+
+
 def fits(stored: Quantized) -> bool:
     """Whether there is a whole number of codes for each scale."""
     codes, scales = map(jnp.shape, jax.tree.leaves(stored))

@@ -8,13 +8,13 @@ other time `attach` returns the state untouched.
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from optim_transforms._core.matrix import Matrix
-from optim_transforms._core.settings import Time
+from optim_transforms._core.settings import Setting, Time
 
 _collecting = contextvars.ContextVar("collecting", default=False)
 
@@ -36,6 +36,8 @@ class BlockInfo:
         frozen: The parameters that a `grouped` freezes.
         only_freezes: Whether a `grouped` does nothing but freeze leaves.
         trains: The parameters that an optimizer was given.
+        warnings: Gives the lines that `explain` should print about its arguments.
+        settings: A block's hyperparameters.
         imitates: For each parameter, the other library's optimizer whose numbers it gives.
     """
 
@@ -51,7 +53,19 @@ class BlockInfo:
     frozen: Collection[str] = ()
     only_freezes: bool = False
     trains: Callable[[], Collection[str]] = tuple
+    warnings: Callable[[], Iterable[str]] = tuple
+    settings: Mapping[str, Setting] | None = None
     imitates: Mapping[str, str] | None = None
+
+
+class _Annotated(type):
+    """A subclass that equals its base, so that `jax.tree.map` takes two such states together."""
+
+    def __eq__(cls, other: object) -> bool:
+        return cls.__mro__[1] is (other.__mro__[1] if isinstance(other, _Annotated) else other)
+
+    def __hash__(cls) -> int:
+        return hash(cls.__mro__[1])
 
 
 @contextlib.contextmanager
@@ -71,7 +85,7 @@ def attach(state: Any, **facts: Any) -> Any:
         return state
     kind = type(state).__mro__[1] if read(state) else type(state)
     info = dataclasses.replace(read(state) or BlockInfo(), **facts)
-    return type(kind.__name__, (kind,), {"_info": info})(*state)
+    return _Annotated(kind.__name__, (kind,), {"_info": info})(*state)
 
 
 def attach_to_each(kind: type, tree: Any, **facts: Any) -> Any:

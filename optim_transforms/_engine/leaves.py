@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -211,6 +212,8 @@ def zero_update(leaf: Leaf) -> PyTree:
     """The update that leaves a parameter as it is."""
 
     def zeros(like: Any) -> jax.Array | None:
+        if isinstance(like, numbers.Number) and leaf.gradient is not None:
+            return jnp.zeros((), jnp.result_type(like))
         # Python values and random keys in an Equinox module must not be added to.
         if not isinstance(like, jax.Array | np.ndarray | np.generic):
             return None
@@ -234,7 +237,7 @@ def check_trains(name: str, buffer: Any, params: Mapping[str, Any]) -> None:
     if name not in params or jnp.shape(params[name]) != shape_of(buffer):
         raise ValueError(
             f"state has {paths.label(name)} with shape {shape_of(buffer)}, and params does not. "
-            "Pass the parameters that this state trains."
+            "Pass the parameters that this state trains. After vmap, pass those of every member."
         )
 
 

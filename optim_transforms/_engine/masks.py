@@ -1,6 +1,9 @@
 """Masks that pick leaves: a tree of booleans, a prefix of one, or a function that returns one."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -9,6 +12,8 @@ import optax
 
 from optim_transforms._core import checks, dtypes, freezing, paths
 from optim_transforms._core.types import PyTree
+
+_true_dtypes: contextvars.ContextVar[dict[str, np.dtype]] = contextvars.ContextVar("true_dtypes")
 
 
 def check(mask: Any, argument: str = "mask", expected: str = "a tree of booleans") -> None:
@@ -55,6 +60,33 @@ def picked(mask: Any, params: PyTree, argument: str = "mask") -> list[str]:
     return [n for i, n in enumerate(names) if dtypes.is_floating(leaves[i]) and picks(i)]
 
 
+def warnings(mask: Any, params: PyTree, argument: str = "mask") -> Iterator[str]:
+    """A line for `explain` if `mask` is a function that seems to expect one name or one leaf."""
+    if len(paths.every_name(params)) > 1 and np.isscalar(flag := _as_tree(mask, params)):
+        yield (
+            f"Warning: the function in {argument}= gets the whole tree, and its one {flag!r} holds "
+            "for every leaf. To pick leaves by their paths, pass matching(pattern)."
+        )
+
+
+@contextlib.contextmanager
+def with_dtypes_of(params: PyTree) -> Iterator[None]:
+    """Shows mask functions the half-precision dtypes of `params`, though they get wider copies."""
+    named = zip(*paths.flatten_with_names(params)[:2], strict=True)
+    token = _true_dtypes.set(
+        {n: x.dtype for n, x in named if dtypes.is_half(x)} | _true_dtypes.get({})
+    )
+    try:
+        yield
+    finally:
+        _true_dtypes.reset(token)
+
+
+def deferred(function: Callable[..., Iterable[str]], *arguments: Any) -> Callable[[], list[str]]:
+    """For `explain` to call later, with the dtypes that masks are shown now."""
+    return functools.partial(contextvars.copy_context().run, lambda: list(function(*arguments)))
+
+
 def _unmasked(tree: PyTree) -> dict[tuple[str, ...], Any]:
     return {k: x for k, x in paths.by_keys(tree).items() if not isinstance(x, optax.MaskedNode)}
 
@@ -63,7 +95,14 @@ def _as_tree(mask: Any, params: PyTree) -> PyTree:
     # An Equinox module of booleans can be called, and is data all the same.
     holds_flags = any(isinstance(leaf, bool | np.bool_) for leaf in jax.tree.leaves(mask))
     is_function = isinstance(mask, jax.tree_util.Partial) or (callable(mask) and not holds_flags)
-    return mask(freezing.whole_model(params)) if is_function else mask
+    if not is_function:
+        return mask
+    model = freezing.whole_model(params)
+    if true := _true_dtypes.get({}):
+        named = paths.named_leaves(model).items()
+        narrowed = {n: x.astype(true[n]) for n, x in named if n in true and hasattr(x, "astype")}
+        model = paths.replace_leaves(model, narrowed)
+    return mask(model)
 
 
 def _refuse_strays(flags: dict[str, Any], names: set[str], argument: str) -> None:

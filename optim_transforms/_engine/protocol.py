@@ -1,5 +1,6 @@
 """Turns a block's two rules into a transformation that keeps Optax's protocol."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ def transformation(
     def init(params: PyTree) -> Any:
         for setting in settings:
             setting.check_start()
-        params = sharding.summed(read_refs(params))
+        params = sharding.on_device(sharding.summed(read_refs(params)))
         return sharding.place(init_rule(params), params)
 
     def update(
@@ -44,6 +45,24 @@ def read_refs(tree: PyTree) -> PyTree:
     if not any(isinstance(leaf, jax.Ref) for leaf in jax.tree.leaves(tree)):
         return tree
     return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, jax.Ref) else leaf, tree)
+
+
+def with_argument(extra: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
+    """The extra arguments of an update, with one more that is meant for our own stages.
+
+    Optax's line searches refuse an argument unless `value_fn` takes it, so that is made to.
+    """
+    function = extra.get("value_fn")
+    if not callable(function) or name in (signature := inspect.signature(function)).parameters:
+        return extra | {name: value}
+
+    def value_fn(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **{key: x for key, x in keywords.items() if key != name})
+
+    ignored = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+    parameters = sorted([*signature.parameters.values(), ignored], key=lambda each: each.kind)
+    value_fn.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return extra | {name: value, "value_fn": value_fn}
 
 
 def holds_ours(state: Any) -> bool:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms import _xla
-from optim_transforms._core import dtypes, settings
+from optim_transforms._core import checks, dtypes, settings
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import Scalar
-from optim_transforms._engine import sharding, storage
+from optim_transforms._engine import int8_storage, sharding, storage
 from optim_transforms._engine.declaration import Declaration
 from optim_transforms._numerics import elementwise, int8_codec
 from optim_transforms._routing import axes
@@ -92,10 +92,22 @@ class Rule:
         if not coded:
             return run(inputs, matrix)
 
-        def plain(already_stored: Arrays) -> Inputs:
-            return inputs._replace(
-                buffers=inputs.buffers | storage.values(coded), already_stored=already_stored
-            )
+        # These squares may divide a coded buffer.
+        exact = [
+            name
+            for name, x in inputs.buffers.items()
+            if self.block.buffers[name].squares
+            and getattr(x, "shape", None) == inputs.update.shape
+            and any(not self.block.buffers[other].squares for other in coded)
+        ]
+
+        def read(buffers: Arrays) -> Arrays:
+            floored = {name: int8_storage.floored(buffers[name]) for name in exact}
+            return storage.values({name: buffers[name] for name in coded}) | floored
+
+        def plain(stored: Arrays) -> Inputs:
+            buffers = inputs.buffers | read(inputs.buffers)
+            return inputs._replace(buffers=buffers, already_stored=stored)
 
         def write(name: str, old: Any, value: jax.Array) -> Any:
             return storage.write(value, old, inputs.seeds[name], self.step)
@@ -105,7 +117,7 @@ class Rule:
             n: storage.map_arrays(functools.partial(write, n), x, new[n]) for n, x in coded.items()
         }
         written = _xla.fusion_barrier(written, self.step)
-        output, new = run(plain(storage.values(written)), matrix)
+        output, new = run(plain(read(new | written)), matrix)
         return output, new | written
 
     def _each_piece(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
@@ -194,7 +206,8 @@ class Rule:
             if name == "param":
                 return dtypes.as_array(inputs.param, working)
             if name == "key":
-                key = jax.random.key(self.seed, impl="threefry2x32")
+                key = self.seed
+                key = key if checks.is_key(key) else jax.random.key(key, impl="threefry2x32")
                 counters = (self.step, inputs.seeds["key"], *index)
                 return functools.reduce(jax.random.fold_in, counters, key)
             return {"step": self.step, "store": store, "matrix": matrix}[name]

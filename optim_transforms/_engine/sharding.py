@@ -42,6 +42,19 @@ def summed(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: add_up(leaf) if is_marked(leaf) else leaf, tree)
 
 
+def on_device(tree: PyTree) -> PyTree:
+    """`tree`, with its traced arrays out of host memory, where nothing can be computed."""
+
+    def is_on_host(leaf: Any) -> bool:
+        is_traced = isinstance(leaf, jax.core.Tracer)
+        return is_traced and jax.typeof(leaf).memory_space == jax.memory.Space.Host
+
+    if not any(map(is_on_host, jax.tree.leaves(tree))):
+        return tree
+    device = jax.memory.Space.Device
+    return jax.tree.map(lambda x: jax.device_put(x, device) if is_on_host(x) else x, tree)
+
+
 def like(array: jax.Array, reference: Any) -> jax.Array:
     """`array`, sharded as `reference`, which has the same shape."""
     mesh = mesh_of(reference)
@@ -81,6 +94,9 @@ def full_along(
 ) -> jax.Array:
     """A new array of `shape`, sharded along the axes in `shared` as `param` is along theirs."""
     array = jnp.full(shape, value, dtype)
+    if isinstance(param, jax.core.Tracer) and jax.typeof(param).sharding.mesh.manual_axes:
+        # Inside a user's shard_map, a buffer varies among the devices as its parameter does.
+        array = _xla.tied_to(array, jnp.any(param == 0))
     if mesh_of(param) is None:
         return array
     reduced = jnp.sum(param, [axis for axis in range(param.ndim) if axis not in shared.values()])

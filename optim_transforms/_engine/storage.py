@@ -1,14 +1,14 @@
 """How a buffer is kept: its shape, dtype, first value and place, and the rounding into it."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core import checks, dtypes, paths, roles
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import Quantized
@@ -115,7 +115,19 @@ def is_int8(dtype: Any) -> bool:
 
 def is_coded(stored: Any) -> bool:
     """Whether a buffer, or one of its pieces, is `Quantized`."""
-    return any(array.dtype.itemsize == 1 for array in jax.tree.leaves(stored))
+    return any(getattr(x, "dtype", None) in (np.int8, np.uint8) for x in jax.tree.leaves(stored))
+
+
+def by_leaf(state: Any, names: Collection[str]) -> dict[str, list[Any]]:
+    """The buffers that our blocks in `state` keep for each of the leaves `names`."""
+    held: dict[str, list[Any]] = {name: [] for name in names}
+    for stage in paths.find(roles.of, state, nested=True):
+        for field, role in roles.of(stage).items():
+            trees = [getattr(stage, field)] if role is roles.Role.BUFFERS else []
+            for tree in stage.buffers.values() if role is roles.Role.BUFFER_GROUP else trees:
+                for name, buffer in zip(*paths.flatten_to(tree, held)[:2], strict=True):
+                    held.get(name, []).extend([] if buffer is None else [buffer])
+    return held
 
 
 def rounds(stored: Any) -> bool:

@@ -54,6 +54,7 @@ def actual_params(state: Any, params: PyTree) -> PyTree:
             working = dtypes.working_dtype(actual[name], trace)
             ahead = jnp.asarray(trace, working)
             for factor in (reach, *(each[name] for each in factors)):
+                factor = elementwise.for_each_member(factor, jnp.ndim(reach), ahead.ndim)
                 ahead = leaves.apply(elementwise.broadcast_product, ahead, by=factor)
             moved = jnp.asarray(actual[name], working) + ahead
             actual[name] = moved.astype(dtypes.dtype_of(actual[name]))

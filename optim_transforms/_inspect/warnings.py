@@ -22,7 +22,7 @@ _MISPLACED = {
 
 
 def find(root: Stage, params: Mapping[str, Any]) -> Iterator[str]:
-    """A line for each hazard in a state from `trace_init`. `params` lacks the frozen leaves."""
+    """A line for each likely mistake in a traced state. `params` lacks the frozen leaves."""
     nodes = list(root.walk())
     yield from _of_precision(nodes, params)
     yield from _of_order(nodes)
@@ -32,6 +32,14 @@ def find(root: Stage, params: Mapping[str, Any]) -> Iterator[str]:
             "Warning: a schedule of Optax counts its own steps, so for a leaf in starts= it begins "
             "only at that start. The optimizers of this library give it the run's step."
         )
+    for node in nodes:
+        yield from node.info.warnings()
+        skips = isinstance(node.value, optax.ApplyIfFiniteState)
+        if skips and any(len(group.grouped.value.groups) > 1 for group in node.groups):
+            yield (
+                "Warning: optax.apply_if_finite is inside a grouped with starts=, so each group "
+                "skips by itself, and their schedules drift apart. Put it around grouped."
+            )
     if any(map(_is_nested_optimizer, nodes)):
         yield (
             "Warning: a complete optimizer is nested in make_optimizer, so the update gets two "

@@ -44,6 +44,12 @@ def broadcast_product(x: jax.Array, by: Any) -> jax.Array:
     return x * by.reshape((1,) * (x.ndim - by.ndim) + by.shape)
 
 
+def for_each_member(x: Any, leading: int, rank: int) -> jax.Array:
+    """`x` with `rank` axes, whose `leading` ones, which `vmap` has added, stay in front."""
+    x = jnp.asarray(x)
+    return x.reshape(x.shape[:leading] + (1,) * (rank - x.ndim) + x.shape[leading:])
+
+
 def sign(x: jax.Array) -> jax.Array:
     """The sign of `x`; NaN for an infinity."""
     return keep_non_finite(jnp.sign(x), x)
@@ -58,14 +64,30 @@ def moving_average(average: jax.Array, x: jax.Array, decay: Scalar) -> jax.Array
     if isinstance(decay, jax.Array):
         return blend(average, x, 1 - decay, decay)
     if decay >= 0.5:
-        return average + (1 - decay) * (x - average)
+        return _approach(average, x, 1 - decay)
     return decay * average + (1 - decay) * x
 
 
 def blend(average: jax.Array, x: jax.Array, share: jax.Array, decay: jax.Array) -> jax.Array:
     """`moving_average` with both the decay and `share`, 1 - decay, each to all its digits."""
     slow = (decay >= 0.5).astype(decay.dtype)
-    return jnp.maximum(decay, slow) * average + share * (x - slow * average)
+    return _unstuck(jnp.maximum(decay, slow) * average + share * (x - slow * average), x, share)
+
+
+@_one_call
+def _approach(average: jax.Array, x: jax.Array, share: Scalar) -> jax.Array:
+    return _unstuck(average + share * (x - average), x, share)
+
+
+@jax.custom_jvp
+def _unstuck(average: jax.Array, x: jax.Array, share: Scalar) -> jax.Array:
+    """`average`, with 0 where `x` is 0 and the decay would underflow, and so never end."""
+    info = jnp.finfo(average.dtype)
+    least = divide(jnp.asarray(info.tiny), jnp.asarray(share, info.dtype))
+    return jnp.where((x == 0) & (jnp.abs(average) < least), 0, average)
+
+
+_unstuck.defjvps(lambda tangent, *_: tangent, None, None)
 
 
 @_one_call

@@ -18,6 +18,8 @@ LEAST_BLOCK, LEAST_SIZE = 32, 4096
 _DROPPED = 20
 # The pattern of 1.0, without its dropped bits. The top code has this level.
 _ONE = 1016
+# The level of the signed code 1.
+LEAST_LEVEL = float(np.int32((_ONE - 126) << _DROPPED).view(np.float32))
 # XLA may divide by multiplying with the reciprocal, which must not be subnormal.
 _LARGEST_SCALE = 2.0**126
 

@@ -16,7 +16,7 @@ from optim_transforms._numerics import elementwise
 
 
 def langevin(
-    learning_rate: ScalarOrSchedule, temperature: ScalarOrSchedule, *, seed: int = 0
+    learning_rate: ScalarOrSchedule, temperature: ScalarOrSchedule, *, seed: int | jax.Array = 0
 ) -> Transformation:
     """Langevin dynamics: θ ← θ - ηg + √(2ηT) ξ, with ξ standard normal.
 
@@ -26,7 +26,7 @@ def langevin(
     Args:
         learning_rate: η.
         temperature: T.
-        seed: Picks the noise.
+        seed: An integer or a random key, which picks the noise.
 
     Examples:
         >>> tx, zeros = ot.langevin(0.5, temperature=4.0), jnp.zeros(100_000)
@@ -40,7 +40,7 @@ def langevin(
 
 def _add_noise(rate: Setting, temperature: Setting, seed: Any) -> Transformation:
     """Outputs u + √(2ηT) ξ, where ξ depends only on the seed, the step and the leaf's path."""
-    checks.integer("seed", seed, least=0, traceable=True)
+    seed = checks.seed(seed)
 
     def heat(update: jax.Array, key: jax.Array, rate: Scalar, temperature: Scalar) -> jax.Array:
         # JAX splits a complex normal's unit variance between the two parts; each needs all of it.

@@ -76,7 +76,7 @@ def soap(
         (setting("b1", b1, DECAY), setting("b2", b2, DECAY)),
         add_decayed_weights(weight_decay),
     )
-    checks.integer("every", every, least=1, traceable=True)
+    checks.step("every", every, least=1, traceable=True)
     checks.integer("max_side", max_side, least=0)
     if fallback is None:
         fallback = optax.chain(scale_by_adam(*decays, eps), scale_by_rate(rate))
@@ -117,19 +117,23 @@ def _scale_by_soap(
         nu = moving_average(held["rotated_nu"], elementwise.abs_square(h), b2)
         mean, spread = divide(mu, mu_weight), root(divide(nu, nu_weight)) + eps
         # A refresh can turn M into entries where V is 0, so |N| is clipped to 1/√(1-β₂).
-        direction = divide(mean, jnp.maximum(spread, jnp.abs(mean) * (1 - b2) ** 0.5))
-        output = elementwise.keep_non_finite(_rotate_back(direction, *bases), g)
+        clipped = divide(mean, jnp.maximum(spread, jnp.abs(mean) * (1 - b2) ** 0.5))
+        output = _rotate_back(jnp.where(spread == 0, 0, clipped), *bases)
 
         # This follows the step, so that no gradient picks its own basis.
         grams = [
             None if held[side] is None else moving_average(held[side], full(x, x.conj().T), b2)
             for side, x in zip(_SIDES, (g, g.conj().T), strict=True)
         ]
+        # The rounding of a basis leaks into a row that has had no gradient, and Adam would lift it.
+        for axis, gram in enumerate(grams):
+            if gram is not None:
+                output = jnp.where(jnp.expand_dims(jnp.all(gram == 0, 1), 1 - axis), 0, output)
         # `step` is one scalar for all matrices, so the other steps do not pay for a refresh.
         branch = jnp.where(step == 0, 1, 2 * (step % every == 0))
         bases, mu, nu = jax.lax.switch(branch, (_keep, _find, _refresh), grams, bases, mu, nu)
         new = dict(zip(names, (*grams, *bases), strict=True))
-        return output, new | {"rotated_mu": mu, "rotated_nu": nu}
+        return elementwise.keep_non_finite(output, g), new | {"rotated_mu": mu, "rotated_nu": nu}
 
     names = [*_SIDES, *(f"{side}_basis" for side in _SIDES)]
     buffers = {"rotated_mu": Buffer(), "rotated_nu": Buffer(squares=True)}
@@ -185,18 +189,53 @@ def _rotate_back(x: jax.Array, left: Basis, right: Basis) -> jax.Array:
 def _eigenvectors(gram: jax.Array) -> jax.Array:
     """The eigenvectors of a Gram matrix, largest first. For zeros they are the identity."""
     unit, is_zero = _normalized(gram)
-    return jnp.where(
-        is_zero, unit, _xla.unbatched_on_cpu(lambda x: jnp.linalg.eigh(x)[1], unit)[:, ::-1]
-    )
+    return jnp.where(is_zero, unit, _eigh(unit)[:, ::-1])
 
 
 def _power_iteration(gram: jax.Array, basis: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The basis after one step of power iteration, and the old place of each of its columns."""
-    pushed = full(_normalized(gram)[0], basis := jax.lax.stop_gradient(basis))
-    order = jnp.argsort(-jnp.sum(basis.conj() * pushed, 0).real)
-    return _xla.unbatched_on_cpu(lambda x: jnp.linalg.qr(x)[0], pushed[:, order]), order
+    pushed = full(_normalized(gram)[0], basis)
+    order = jnp.argsort(-jax.lax.stop_gradient(jnp.sum(basis.conj() * pushed, 0).real))
+    return _qr(pushed[:, order]), order
 
 
 def _normalized(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
-    unit, peak = elementwise.unit_peak(jax.lax.stop_gradient(gram), (0, 1))
+    unit, peak = elementwise.unit_peak(gram, (0, 1))
     return jnp.where(peak == 0, jnp.eye(len(gram), dtype=gram.dtype), unit), peak == 0
+
+
+# JAX's own derivatives of these two are NaN wherever the basis is not unique, as at a low rank.
+# Ours hold such directions still.
+
+
+@jax.custom_jvp
+def _eigh(gram: jax.Array) -> jax.Array:
+    return _xla.unbatched_on_cpu(lambda x: jnp.linalg.eigh(x)[1], gram)
+
+
+@_eigh.defjvp
+def _eigh_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    basis = _eigh(*primals)
+    values = jnp.diag(_rotate(primals[0], basis, basis)).real
+    gaps = values[None] - values[:, None]
+    weights = elementwise.reciprocal(jnp.where(_is_noise(gaps, values), 0, gaps))
+    return basis, full(basis, weights.astype(basis.dtype) * _rotate(tangents[0], basis, basis))
+
+
+@jax.custom_jvp
+def _qr(matrix: jax.Array) -> jax.Array:
+    return _xla.unbatched_on_cpu(lambda x: jnp.linalg.qr(x)[0], matrix)
+
+
+@_qr.defjvp
+def _qr_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    q = _qr(*primals)
+    r, change = (_rotate(x, q, None) for x in (*primals, *tangents))
+    is_free = _is_noise(jnp.diag(r), r)[None]
+    regular = jnp.where(is_free, jnp.eye(len(r), dtype=r.dtype), r)
+    turn = jnp.tril(jnp.where(is_free, 0, jax.lax.linalg.triangular_solve(regular, change)), -1)
+    return q, full(q, turn - turn.conj().T)
+
+
+def _is_noise(x: jax.Array, beside: jax.Array) -> jax.Array:
+    return jnp.abs(x) <= 4 * len(beside) * jnp.finfo(x.dtype).eps * jnp.max(jnp.abs(beside))

@@ -1,5 +1,6 @@
 """`find_matrices`: the user's overrides first, then names, module types and shapes."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -111,7 +112,9 @@ def _find(params: PyTree, overrides: Routing, reader: Reader) -> Found:
     readings = given | read
     found = Found((name, readings[name].matrix) for name in leaves)
     found.reasons = {name: reading.reason for name, reading in readings.items()}
-    found.warnings = lambda: warnings.warnings(reader, read)
+    found.warnings = lambda: itertools.chain(
+        warnings.warnings(reader, read), patterns.shadowed("matrices", overrides, leaves)
+    )
     return found
 
 

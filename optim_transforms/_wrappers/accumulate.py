@@ -66,7 +66,7 @@ def accumulate(
             weight = jnp.asarray(_weight(extra), state.total_weight.dtype)
             total = tallies["total_weight"] = state.total_weight + weight
             # To an accumulator inside, the mean is one micro-batch of that weight.
-            extra = extra | {"weight": total}
+            extra = protocol.with_argument(extra, "weight", total)
             # A sum that waited for the next real step would be divided by that step's weight.
             updates = _zeros_for_nones(updates, params, buffers)
         sums = {
@@ -134,7 +134,9 @@ def _add(leaf: leaves.Leaf, field: str, weight: jax.Array | None) -> jax.Array:
     total = leaf.buffers[field]
     addend = leaf.update.astype(total.dtype)
     if weight is not None:
-        addend = leaves.apply(lambda g, w: w * jnp.where(w == 0, 0, g), addend, w=weight)
+        addend = leaves.apply(
+            lambda g, w: w * jnp.where((w == 0) & ~jnp.isfinite(g), 0, g), addend, w=weight
+        )
     return sharding.like(total + addend, total)
 
 

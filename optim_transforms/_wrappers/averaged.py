@@ -127,7 +127,9 @@ def _caught_up(state: AveragedState, params: PyTree) -> dict[str, jax.Array]:
     named, (share,) = paths.named_leaves(params), jax.tree.leaves(state.share)
 
     def blend(param: jax.Array, average: jax.Array, share: jax.Array) -> jax.Array:
-        return jnp.where(share == 1, param, average + share * (param - average))
+        share = elementwise.for_each_member(share, jnp.ndim(share), param.ndim)
+        is_settled = (share == 1) | (jnp.isinf(param) & (param == average))
+        return jnp.where(is_settled, param, average + share * (param - average))
 
     means = {}
     for name, average in paths.named_leaves(state.average).items():

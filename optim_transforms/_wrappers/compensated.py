@@ -10,7 +10,13 @@ from optim_transforms._core.states import CompensatedState
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
 from optim_transforms._engine import leaves, protocol, sharding
 from optim_transforms._numerics import rounding
-from optim_transforms._wrappers.half_params import half_params, update_in_float32, with_info
+from optim_transforms._wrappers.half_params import (
+    half_params,
+    init_in_float32,
+    step_between,
+    update_in_float32,
+    with_info,
+)
 
 
 def compensated(tx: AnyTransformation) -> Transformation:
@@ -34,7 +40,7 @@ def compensated(tx: AnyTransformation) -> Transformation:
     checks.transformation("tx", tx)
 
     def init(params: PyTree) -> CompensatedState:
-        inner_state = tx.init(dtypes.widen_half(params))
+        inner_state = init_in_float32(tx, params)
         trained = freezing.without(params, freezing.frozen_leaves(inner_state, params))
         zeros = jax.tree.map(
             lambda p: sharding.full_like(p, 0, jnp.float32) if dtypes.is_half(p) else None, trained
@@ -61,7 +67,8 @@ def compensated(tx: AnyTransformation) -> Transformation:
         )
         for name, step in steps.items():
             start, wanted = starts[name].astype(jnp.float32), step + kept[name]
-            steps[name] = rounding.round_to_nearest(start + wanted, starts[name].dtype) - start
+            end = rounding.round_to_nearest(start + wanted, starts[name].dtype)
+            steps[name] = step_between(start, end)
             kept[name] = sharding.like(wanted - steps[name], kept[name])
         compensation = paths.replace_leaves(state.compensation, kept)
         return paths.replace_leaves(outputs, steps), CompensatedState(compensation, inner_state)

@@ -1,5 +1,6 @@
 """Parameter groups: a factor on the step, frozen leaves, late starts, and one clip for them all."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms._core import checks, dtypes, freezing, paths
-from optim_transforms._core.settings import POSITIVE, STEP_OFFSET, Time, setting
+from optim_transforms._core.settings import POSITIVE, STEP_OFFSET, Time, setting, step_offset
 from optim_transforms._core.states import GroupedState, GroupState
 from optim_transforms._core.types import (
     AnyTransformation,
@@ -18,7 +19,7 @@ from optim_transforms._core.types import (
     ScalarOrSchedule,
     Transformation,
 )
-from optim_transforms._engine import introspection, leaves, protocol, sharding
+from optim_transforms._engine import introspection, leaves, masks, protocol, sharding
 from optim_transforms._numerics import elementwise
 from optim_transforms._wrappers import global_norm
 from optim_transforms._wrappers.grouped_tables import Group, Tables
@@ -65,7 +66,10 @@ def grouped(
         state = GroupedState(protocol.new_counter(), groups)
         only_freezes = not (limits or tables.rates or tables.starts)
         return introspection.attach(
-            state, frozen=freezing.frozen_leaves(state, params), only_freezes=only_freezes
+            state,
+            frozen=freezing.frozen_leaves(state, params),
+            only_freezes=only_freezes,
+            warnings=masks.deferred(tables.warnings, params),
         )
 
     def update(
@@ -77,17 +81,20 @@ def grouped(
         time = Time.of(state.step, extra)
         _check_members(groups, state, model)
         moving = [True if group.start == 0 else time.in_run >= group.start for group in groups]
-        gradients = paths.named_leaves(updates)
+        gradients, unrounded = paths.named_leaves(updates), {}
         for limit in limits:
             flags = {n: flag for g, flag in zip(groups, moving, strict=True) for n in g.factors}
-            gradients |= _clipped(aligned, flags, limit(time))
+            clipped = _clipped(aligned, flags, limit(time))
+            usual = {x.name: leaves.output_dtype(x) for x in aligned.leaves if x.name in clipped}
+            gradients |= {name: clipped[name].astype(dtype) for name, dtype in usual.items()}
+            unrounded = {name: x for name, x in clipped.items() if x.dtype != usual[name]}
         # With the structure of the parameters, since one None may stand for a subtree.
         given = paths.replace_leaves(model, dict.fromkeys(paths.named_leaves(model)) | gradients)
 
         steps: dict[str, jax.Array] = {}
         states = []
         for group, old, is_moving in zip(groups, state.groups, moving, strict=True):
-            own, new = _update(inner, group, old, is_moving, time, given, params, extra)
+            own, new = _update(inner, group, old, is_moving, time, given, unrounded, params, extra)
             steps |= own
             states.append(new)
         outputs = (
@@ -128,6 +135,7 @@ def _update(
     is_moving: Any,
     time: Time,
     gradients: PyTree,
+    unrounded: dict[str, jax.Array],
     params: PyTree,
     extra: dict[str, Any],
 ) -> tuple[dict[str, jax.Array], GroupState]:
@@ -137,25 +145,37 @@ def _update(
     absent = freezing.placeholders(named, group.present)
     shown = functools.partial(paths.replace_leaves, values=absent)
     # `transfer_state` may have started any group late, so its own count says what it has missed.
-    # Optax's line searches refuse an argument that they do not know, and only our blocks read it.
+    offset = time.in_run - old.step
     if protocol.holds_ours(old.inner_state):
-        extra = extra | {STEP_OFFSET: time.in_run - old.step}
+        extra = protocol.with_argument(extra, STEP_OFFSET, offset)
     values = {factor.name: factor(time) for factor in _distinct(group)}
     factors = {name: values[factor.name] for name, factor in group.factors.items() if factor}
 
-    def run() -> tuple[dict[str, jax.Array], jax.Array, Any]:
+    def run(gradients: PyTree) -> tuple[dict[str, jax.Array], jax.Array, Any]:
         state = old.inner_state
         state = freezing.from_stored(state, lambda: tx.init(shown(model))) if absent else state
-        outputs, state = tx.update(shown(gradients), state, shown(params), **extra)
+        with step_offset(offset) if group.start else contextlib.nullcontext():
+            outputs, state = tx.update(shown(gradients), state, shown(params), **extra)
         steps = {n: u for n, u in paths.named_leaves(outputs).items() if n in group.factors}
         steps = {n: sharding.like(_scaled(u, factors.get(n)), named[n]) for n, u in steps.items()}
         state = protocol.cast_like(freezing.to_stored(state), old.inner_state)
         return steps, optax.safe_increment(old.step), state
 
-    def wait() -> tuple[dict[str, jax.Array], jax.Array, Any]:
-        return protocol.zero_updates(jax.eval_shape(run)[0], named), old.step, old.inner_state
+    @functools.cache
+    def shapes() -> dict[str, Any]:
+        return jax.eval_shape(lambda: run(gradients)[0])
 
-    steps, count, inner_state = protocol.cond(is_moving, run, wait)
+    def move() -> tuple[dict[str, jax.Array], jax.Array, Any]:
+        # Half precision could round a clipped gradient to 0. Optax's own stages need their dtype.
+        if not (unrounded.keys() & group.present and protocol.holds_ours(old.inner_state)):
+            return run(gradients)
+        steps, count, state = run(paths.replace_leaves(gradients, unrounded))
+        return protocol.cast_like(steps, shapes()), count, state
+
+    def wait() -> tuple[dict[str, jax.Array], jax.Array, Any]:
+        return protocol.zero_updates(shapes(), named), old.step, old.inner_state
+
+    steps, count, inner_state = protocol.cond(is_moving, move, wait)
     kept = {n: x for n, x in paths.named_leaves(old.factors).items() if n in group.factors}
     last = {name: protocol.typed_like(factors.get(name, 1), x) for name, x in kept.items()}
     return steps, GroupState(count, paths.replace_leaves(old.factors, last), inner_state)
@@ -173,13 +193,10 @@ def _scaled(step: jax.Array, factor: Any) -> jax.Array:
 
 
 def _clipped(aligned: leaves.Aligned, flags: dict[str, Any], limit: Scalar) -> dict[str, jax.Array]:
-    trained = [leaf for leaf in aligned.leaves if leaf.update is not None and leaf.name in flags]
-    arrays = {leaf.name: leaf.update for leaf in trained}
+    arrays = {x.name: x.update for x in aligned.leaves if x.update is not None and x.name in flags}
     counted = [flags[name] for name in arrays]
-    clipped = global_norm.global_norm(
-        [*arrays.values()], dtypes.scalar_dtype(arrays), counted
-    ).clip(arrays, limit)
-    return {leaf.name: clipped[leaf.name].astype(leaves.output_dtype(leaf)) for leaf in trained}
+    norm = global_norm.global_norm([*arrays.values()], dtypes.scalar_dtype(arrays), counted)
+    return norm.clip(arrays, limit)
 
 
 def _constants(aligned: leaves.Aligned, state: GroupedState) -> set[str]:

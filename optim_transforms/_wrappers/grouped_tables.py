@@ -1,7 +1,7 @@
 """The tables of `grouped`: their checks, and what they say of each leaf."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +53,8 @@ class Tables:
         for pattern, start in starts.items():
             if isinstance(start, jax.Array):
                 raise ValueError(f"starts[{pattern!r}] must be a Python int, got an array")
-            checks.integer(f"starts[{pattern!r}]", start, least=0)
+            checks.step(f"starts[{pattern!r}]", start, least=0)
+        frozen = list(frozen) if isinstance(frozen, Iterator) else frozen
         is_mask = not patterns.are_patterns(frozen)
         if is_mask and isinstance(frozen, list | tuple) and any(isinstance(x, str) for x in frozen):
             raise ValueError(f"frozen takes patterns or one mask, and no mix, got {frozen!r}")
@@ -70,6 +71,12 @@ class Tables:
     def settings(self) -> list[Setting]:
         """The factors that are scalars."""
         return [f.source for f in self.rates.values() if isinstance(f.source, Setting)]
+
+    def warnings(self, params: PyTree) -> Iterator[str]:
+        """What `explain` says of entries that cannot do what they seem to."""
+        yield from patterns.shadowed("rates", self.rates, paths.every_name(params))
+        yield from patterns.shadowed("starts", self.starts, paths.every_name(params))
+        yield from masks.warnings(self.frozen_mask, params, "frozen")
 
     def groups(self, params: PyTree, constants: Collection[str] = ()) -> list[Group]:
         """A group for start 0 and for each other start, earliest first, even if it is empty.

@@ -13,7 +13,7 @@ import optax
 
 from optim_transforms._core import dtypes, freezing, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._engine import introspection, leaves
+from optim_transforms._engine import introspection, leaves, masks
 
 
 def half_params(params: PyTree, state: Any) -> dict[str, jax.Array]:
@@ -23,7 +23,19 @@ def half_params(params: PyTree, state: Any) -> dict[str, jax.Array]:
     return {name: jnp.asarray(param) for name, param in named.items() if dtypes.is_half(param)}
 
 
+def init_in_float32(tx: AnyTransformation, params: PyTree) -> Any:
+    """The state of `tx` for float32 copies of the half-precision leaves."""
+    with masks.with_dtypes_of(params):
+        return tx.init(dtypes.widen_half(params))
+
+
+def step_between(start: jax.Array, end: jax.Array) -> jax.Array:
+    """end - start, which is 0 for a parameter that stays infinite, as in an attention mask."""
+    return jnp.where(jnp.isinf(start) & (end == start), 0, end - start)
+
+
 def with_info(state: Any, params: PyTree) -> Any:
+    """`state`, which tells `explain` the leaves that it rounds."""
     return introspection.attach(
         state, rounded=[n for n, p in paths.named_leaves(params).items() if dtypes.is_half(p)]
     )
@@ -44,13 +56,14 @@ def update_in_float32(
     def run(replaced: dict[str, Any]) -> Any:
         inputs = paths.replace_leaves(updates, gradients | replaced)
         widened = paths.replace_leaves(params, wide)
-        return optax.with_extra_args_support(tx).update(inputs, state, widened, **extra)
+        with masks.with_dtypes_of(params):
+            return optax.with_extra_args_support(tx).update(inputs, state, widened, **extra)
 
-    _refuse_tiny(
-        run,
-        {x.name: x.gradient for x in aligned if x.update is not None and dtypes.is_tiny(x.param)},
-    )
+    # This comes first, so that an error of `tx` is not taken for the one below.
     outputs, new_state = run({})
+    tiny = {x.name: x.gradient for x in aligned if x.update is not None and dtypes.is_tiny(x.param)}
+    frozen = freezing.frozen_leaves(state, params) if tiny else ()
+    _refuse_tiny(run, {name: gradient for name, gradient in tiny.items() if name not in frozen})
     steps = {
         n: u.astype(jnp.float32) for n, u in paths.named_leaves(outputs).items() if n in gradients
     }

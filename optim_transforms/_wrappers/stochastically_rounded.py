@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import optax
 
 from optim_transforms._core import checks, dtypes, paths
@@ -9,10 +10,16 @@ from optim_transforms._core.states import StochasticRoundingState
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
 from optim_transforms._engine import protocol
 from optim_transforms._numerics import rounding
-from optim_transforms._wrappers.half_params import half_params, update_in_float32, with_info
+from optim_transforms._wrappers.half_params import (
+    half_params,
+    init_in_float32,
+    step_between,
+    update_in_float32,
+    with_info,
+)
 
 
-def stochastically_rounded(tx: AnyTransformation, *, seed: int = 0) -> Transformation:
+def stochastically_rounded(tx: AnyTransformation, *, seed: int | jax.Array = 0) -> Transformation:
     """Rounds each new half-precision parameter up with probability equal to the fraction dropped.
 
     That is right on average, with no extra buffer. The bits depend only on the seed, the step and
@@ -21,7 +28,7 @@ def stochastically_rounded(tx: AnyTransformation, *, seed: int = 0) -> Transform
 
     Args:
         tx: A complete optimizer. The wrapper must be the last thing to change the update.
-        seed: Picks the bits.
+        seed: An integer or a random key, which picks the bits.
 
     Examples:
         >>> tx, w = ot.stochastically_rounded(ot.sgd(0.001)), jnp.ones(100_000, jnp.bfloat16)
@@ -30,10 +37,11 @@ def stochastically_rounded(tx: AnyTransformation, *, seed: int = 0) -> Transform
         0.999
     """
     checks.transformation("tx", tx)
-    checks.integer("seed", seed, least=0, traceable=True)
+    if checks.is_key(seed := checks.seed(seed)):
+        seed = jax.random.bits(seed, dtype="uint32")
 
     def init(params: PyTree) -> StochasticRoundingState:
-        inner_state = tx.init(dtypes.widen_half(params))
+        inner_state = init_in_float32(tx, params)
         return with_info(StochasticRoundingState(protocol.new_counter(), inner_state), params)
 
     def update(
@@ -48,7 +56,7 @@ def stochastically_rounded(tx: AnyTransformation, *, seed: int = 0) -> Transform
         for name, step in steps.items():
             bits = rounding.random_bits(step.shape, seed, paths.fingerprint(name), state.step)
             end = rounding.round_stochastically(wide[name] + step, bits, starts[name].dtype)
-            steps[name] = end - wide[name]
+            steps[name] = step_between(wide[name], end)
         new_state = StochasticRoundingState(optax.safe_increment(state.step), inner_state)
         return paths.replace_leaves(outputs, steps), new_state
 

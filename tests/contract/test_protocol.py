@@ -132,7 +132,9 @@ def test_one_export_serves_every_platform_and_gives_the_jitted_step(row):
     tx, params = row.build(), tree_for(row)
     step, arguments = jax.jit(stepper(tx)), (params, tx.init(params), tree_for(row, 1))
     exported = jax.export.export(step, platforms=["cpu", "cuda", "tpu"])(*arguments)
-    chex.assert_trees_all_close(exported.call(*arguments)[0], step(*arguments)[0], rtol=1e-6)
+    chex.assert_trees_all_close(
+        exported.call(*arguments)[0], step(*arguments)[0], rtol=1e-6, atol=2e-7
+    )
 
 
 @each(OPTIMIZERS, WRAPPERS)

@@ -102,3 +102,25 @@ def test_derivative_by_the_rate_at_a_zero_gradient(x64, row):
 def test_derivative_at_a_zero_matrix(row):
     zeros = jnp.zeros((3, 4))
     assert all_finite(jax.grad(lambda g: first_update(row.build(), zeros, g).sum())(zeros))
+
+
+@pytest.mark.parametrize(
+    "momentum", [0.7, lambda step: jnp.float32(0.7)], ids=["number", "schedule"]
+)
+def test_muon_stops_moving_an_idle_matrix(momentum):
+    g = normal(0, 4, 4)
+    updates = scan(ot.muon(1.0, momentum), g, lambda p, t: jnp.where(t == 0, g, 0), 300)[2]
+    assert np.any(updates[100])
+    assert not np.any(updates[-1])
+
+
+def test_a_tiny_average_reaches_zero_outside_jit():
+    tx = ot.first_moment(0.95)
+    state = tx.init(jnp.zeros(1))._replace(mu=jnp.full(1, 1e-37))
+    assert tx.update(jnp.zeros(1), state)[0] == 0
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8, jnp.float32])
+def test_a_float64_spike_beside_a_narrower_second_moment(x64, dtype):
+    g = jnp.full((64, 64), 1e30)
+    np.testing.assert_allclose(first_update(ot.adam(1.0, nu_dtype=dtype), g, g), -1, rtol=1e-2)

@@ -236,3 +236,26 @@ def test_routed_buffers_under_nnx(standard_promotion, tx):
     for _ in range(2):
         step(model, optimizer)
     assert np.vdot(model.kernel[...] - start, start) < 0
+
+
+def _own_adam(g, mu, nu, step, store):
+    mu, nu = store("mu", 0.9 * mu + 0.1 * g), store("nu", 0.95 * nu + 0.05 * g * g)
+    return mu / (1 - 0.9 ** (step + 1)) / jnp.sqrt(nu / (1 - 0.95 ** (step + 1)))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ot.adam(1.0, mu_dtype=jnp.int8),
+        ot.nadam(1.0, mu_dtype=jnp.int8, nu_dtype=jnp.bfloat16),
+        ot.muon(1.0, mu_dtype=jnp.int8),
+        ot.leafwise(_own_adam, {"mu": ot.Buffer(dtype=jnp.int8), "nu": ot.Buffer(squares=True)}),
+    ],
+    ids=["adam", "nadam", "muon", "leafwise"],
+)
+def test_an_int8_first_moment_beside_a_wider_second_takes_steps_of_the_usual_size(tx):
+    sizes, params = jnp.full((128, 32), 1e-6).at[:, 0].set(1), {"embedding": jnp.zeros((128, 32))}
+    noise = normal(0, 30, 128, 32)
+    for gradient in (lambda t: sizes, lambda t: sizes * noise[t]):
+        updates = scan(tx, params, lambda p, t, g=gradient: {"embedding": g(t)}, 30)[2]
+        assert 0.9 < np.abs(updates["embedding"]).max() < 3

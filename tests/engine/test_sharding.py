@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import optim_transforms as ot
 from benchmarks.runners import count_collectives
 from tests.catalog import OPTIMIZERS, WRAPPERS, each
-from tests.helpers import apply, compilations, first_update, grid, normal, random_like
+from tests.helpers import apply, compilations, constant, first_update, grid, normal, random_like
 
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
 LAYOUTS = {"replicated": P(), "rows": P(("x", "y")), "two axes": P("x", "y")}
@@ -241,3 +241,24 @@ def test_a_transfer_keeps_the_out_shardings_of_a_jitted_init():
     split = jax.tree.map(lambda x: NamedSharding(mesh, P("x") if x.ndim else P()), shapes)
     tx = adam._replace(init=jax.jit(adam.init, out_shardings=split))
     assert_sharded_alike(ot.transfer_state(adam.init(params), tx, params), tx.init(params))
+
+
+@pytest.mark.parametrize("name", ["soap", "normuon", "adafactor"])
+def test_buffers_of_their_own_shapes_vary_inside_shard_map(name):
+    tx, stack = OPTIMIZERS[name].build(), normal(0, 4, 3, 3)
+
+    def train(w):
+        return constant(tx, w[0], w[0], 2)[0][None]
+
+    mapped = jax.shard_map(train, mesh=grid(AxisType.Auto), in_specs=P("x"), out_specs=P("x"))
+    np.testing.assert_allclose(
+        np.asarray(jax.jit(mapped)(stack))[2:3], train(stack[2:3]), atol=1e-4
+    )
+
+
+def test_a_jitted_init_takes_parameters_in_host_memory():
+    on_host = NamedSharding(grid(AxisType.Auto), P("x"), memory_kind="pinned_host")
+    params, tx = jax.device_put(jnp.ones((8, 4)), on_host), ot.averaged(ot.normuon(0.1), 0.9)
+    state = jax.jit(tx.init)(params)
+    np.testing.assert_array_equal(state.average, 1)
+    assert all(x.sharding.spec[0] == "x" for x in jax.tree.leaves(state) if x.shape == (8, 4))

@@ -102,3 +102,9 @@ def test_warns_of_a_stage_after_a_rounding_wrapper(wrapper):
         (warning,) = ot.explain(tx, w).warnings
         assert "a stage follows the rounding wrapper" in warning
     assert not ot.explain(optax.chain(half, rounded), w).warnings
+
+
+def test_an_init_that_maps_over_two_states():
+    adam = ot.adam(0.1)
+    tx = adam._replace(init=lambda p: jax.tree.map(jnp.add, adam.init(p), adam.init(p)))
+    assert str(ot.explain(tx, jnp.ones(3))) == str(ot.explain(adam, jnp.ones(3)))

@@ -10,7 +10,7 @@ from flax import serialization
 
 import optim_transforms as ot
 from tests import references as ref
-from tests.helpers import constant, ramp, scan, take, wavy_gradient
+from tests.helpers import constant, first_update, ramp, scan, take, wavy_gradient
 
 START = np.array([1.0, -2.0, 0.5])
 LOOPS = {
@@ -127,3 +127,16 @@ def test_langevin_resumes_exactly_and_depends_on_its_seed():
     state = serialization.from_bytes(state, serialization.to_bytes(state))
     np.testing.assert_array_equal(run(7, x, state)[0], run(7, jnp.zeros(4), steps=10)[0])
     assert not np.allclose(run(8, jnp.zeros(4))[0], x)
+
+
+@pytest.mark.parametrize("new_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_for_a_seed_gives_separate_chains_under_vmap(new_key):
+    w = jnp.zeros(3)
+
+    def chain(seed):
+        return first_update(ot.langevin(1.0, 1.0, seed=seed), w, w)
+
+    np.testing.assert_allclose(
+        jax.vmap(chain)(jax.vmap(new_key)(jnp.arange(2))), [chain(0), chain(1)], rtol=1e-6
+    )
+    assert np.all(chain(0) != chain(1))

@@ -126,3 +126,30 @@ def test_a_derivative_passes_through_the_moments():
     assert all_finite(
         jax.grad(lambda g: trained(ot.soap(0.1, every=2), g[0], g)[0].sum())(normal(0, 5, 3, 3))
     )
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_row_or_column_that_has_no_gradient_stays(axis):
+    grads = jnp.swapaxes(normal(0, 30, 8, 8).at[:, 3].set(0), 1, 1 + axis)
+    moved = scan(ot.soap(0.01), jnp.zeros((8, 8)), lambda p, t: grads[t], 30)[0]
+    np.testing.assert_array_equal(np.abs(moved).sum(1 - axis) == 0, np.arange(8) == 3)
+
+
+def test_gradients_too_small_to_square_give_no_step_without_eps():
+    grads = 1e-30 * normal(0, 3, 4, 4)
+    assert not np.any(scan(ot.soap(1.0, eps=0), grads[0], lambda p, t: grads[t], 3)[2])
+
+
+@pytest.mark.parametrize(("steps", "noise"), [(2, 0), (6, 1)])
+def test_the_derivative_follows_the_bases(x64, steps, noise):
+    start, nudge, weights = (normal(seed, 2, 2, dtype=float) for seed in range(3))
+    offsets = noise * normal(3, steps, 2, 2, dtype=float)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(along):
+        tx, w = ot.soap(0.1, eps=1e-4, every=2), start + along * nudge
+        return jnp.sum(weights * scan(tx, w, lambda w, t: 2 * w + offsets[t], steps)[0] ** 2)
+
+    difference = (loss(1e-5)[0] - loss(-1e-5)[0]) / 2e-5
+    assert loss(0.0)[1] == pytest.approx(float(difference), rel=1e-5)

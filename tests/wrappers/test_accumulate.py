@@ -124,3 +124,12 @@ def test_a_weighted_sum_never_outlives_its_step():
         step, state = tx.update(g, state, w, weight=weight)
         steps.append(step["a"]["w"])
     np.testing.assert_array_equal(steps, [0, -1, 0, -1])
+
+
+def test_the_derivative_by_a_weight_of_zero():
+    tx, w = ot.accumulate(ot.sgd(1.0), 2, weighted=True), jnp.ones(())
+
+    def update(weight):
+        return tx.update(5 * w, tx.update(w, tx.init(w), w, weight=1.0)[1], w, weight=weight)[0]
+
+    assert jax.grad(update)(0.0) == pytest.approx(-4)

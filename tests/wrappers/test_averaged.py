@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import apply, normal, ramp, run, stepper
+from tests.helpers import apply, constant, normal, ramp, run, stepper
 
 
 @pytest.mark.parametrize("decay", [0.0, 0.3, 0.99, ramp(1.0, 0.5, 4), lambda t: t / (t + 1.0)])
@@ -67,3 +67,21 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("read", [ot.averaged_params, ot.actual_params])
+def test_states_from_vmap_are_read_member_by_member(read):
+    def train(decay):
+        tx = ot.averaged(ot.grouped(ot.nesterov(0.1, decay), rates={"*": decay}), decay)
+        return constant(tx, jnp.ones(2), jnp.array([1.0, 2.0]), 3)[1::-1]
+
+    states, params = jax.vmap(train)(jnp.array([0.5, 0.9]))
+    np.testing.assert_allclose(read(states, params), jax.vmap(read)(states, params), rtol=1e-6)
+    with pytest.raises(ValueError, match="vmap"):
+        read(states, params[0])
+
+
+def test_the_average_of_an_infinite_constant():
+    w = jnp.array([0, -np.inf])
+    state = constant(ot.averaged(ot.sgd(1.0), 0.9), w, jnp.zeros(2), 3)[1]
+    np.testing.assert_array_equal(ot.averaged_params(state, w), w)

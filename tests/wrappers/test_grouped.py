@@ -272,3 +272,79 @@ def test_around_a_line_search(standard_promotion):
     tx, w = ot.grouped(optax.lbfgs(), max_norm=10.0), jnp.array([3.0, 4.0])
     extra = {"value": w @ w, "grad": 2 * w, "value_fn": lambda w: w @ w}
     assert jnp.linalg.norm(run(tx, w, 2 * w, 1, **extra)[0]) < 5
+
+
+PAIR = {"a": jnp.ones(1), "b": jnp.ones(1)}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "inner", "extra"),
+    [
+        (ot.grouped, optax.chain(ot.sgd(1.0), optax.scale_by_backtracking_linesearch(9)), {}),
+        (lambda tx: ot.accumulate(tx, 1, weighted=True), optax.lbfgs(), {"weight": 2.0}),
+    ],
+    ids=["grouped", "accumulate"],
+)
+def test_a_line_search_runs_inside_a_wrapper(standard_promotion, wrap, inner, extra):
+    def loss(w):
+        return jnp.sum(3 * w**2)
+
+    def step(tx, **extra):
+        w = jnp.ones(2)
+        return tx.update(6 * w, tx.init(w), w, value=loss(w), grad=6 * w, value_fn=loss, **extra)[0]
+
+    np.testing.assert_allclose(step(wrap(inner), **extra), step(inner), rtol=1e-6)
+
+
+def test_a_schedule_reads_the_runs_step_inside_a_plain_transformation():
+    sgd = ot.sgd(lambda t: 1.0 + t)
+    plain = optax.GradientTransformation(sgd.init, lambda g, s, p=None: sgd.update(g, s, p))
+    updates = constant(ot.grouped(plain, starts={"b": 3}), PAIR, PAIR, 5)[2]
+    np.testing.assert_array_equal(updates["b"][:, 0], [0, 0, 0, -4, -5])
+
+
+def test_a_clipped_float16_gradient_is_not_rounded_again():
+    tx, w = ot.grouped(ot.adam(0.01, eps=1e-12), max_norm=1.0), jnp.ones(2, jnp.float16)
+    updates = first_update(tx, w, jnp.array([6e4, 1e-3], jnp.float16))
+    assert updates.dtype == jnp.float16
+    np.testing.assert_allclose(np.float32(updates), -0.01, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (ot.grouped(optax.apply_if_finite(ot.sgd(1.0), 5), starts={"b": 3}), "skips by itself"),
+        (ot.grouped(ot.sgd(1.0), frozen=lambda name: "lora" not in name), "frozen= gets the whole"),
+        (ot.adamw(1.0, mask=lambda name: "bias" not in name), "mask= gets the whole"),
+        (ot.grouped(ot.sgd(1.0), rates={"*": 0.1, "b": 10}), "'b' in rates= never applies"),
+        (ot.grouped(ot.sgd(1.0), starts={"*": 1, "b": 2}), "'b' in starts= never applies"),
+        (ot.muon(1.0, matrices={"*": None, "b": None}), "'b' in matrices= never applies"),
+    ],
+)
+def test_explain_warns_of_arguments_that_do_not_do_what_they_seem_to(tx, message):
+    (warning,) = ot.explain(tx, PAIR).warnings
+    assert message in warning
+
+
+@pytest.mark.parametrize("wrap", [ot.compensated, ot.stochastically_rounded])
+def test_a_mask_sees_the_true_dtypes_under_a_rounding_wrapper(wrap):
+    def is_half(params):
+        return jax.tree.map(lambda p: p.dtype == jnp.bfloat16, params)
+
+    params = PAIR | {"a": jnp.ones(1, jnp.bfloat16)}
+    updates = first_update(wrap(ot.grouped(ot.sgd(1.0), frozen=is_half)), params, params)
+    assert (float(updates["a"][0]), float(updates["b"][0])) == (0, -1)
+    notes = ot.explain(wrap(ot.adamw(1.0, mask=is_half)), params).notes
+    assert (notes["a"].decayed, notes["b"].decayed) == (True, False)
+
+
+def test_a_frozen_python_float_gets_a_zero():
+    tx, params = ot.grouped(ot.adam(1.0), frozen="a"), PAIR | {"a": 1.0}
+    assert tx.update(params, tx.init(params), params)[0]["a"] == 0
+
+
+def test_a_start_beyond_the_counters_is_refused_and_a_generator_is_read():
+    with pytest.raises(ValueError, match=r"starts\['a'\] must be below 2\*\*31"):
+        ot.grouped(ot.sgd(1.0), starts={"a": 2**31})
+    updates = first_update(ot.grouped(ot.sgd(1.0), frozen=(name for name in "a")), PAIR, PAIR)
+    assert (updates["a"], updates["b"]) == (0, -1)

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import all_finite, apply, first_update, normal, scan
+from tests.helpers import all_finite, apply, constant, first_update, normal, scan
 
 BF16 = jnp.bfloat16
 HALVES = pytest.mark.parametrize("dtype", [BF16, jnp.float16])
@@ -76,3 +76,18 @@ def test_a_float8_parameter_is_refused_unless_it_is_frozen(wrapper):
     assert "float8" in ot.explain(wrapper(ot.adam(0.01)), params).warnings[0]
     frozen = optax.partition({0: optax.set_to_zero(), 1: ot.adam(1.0)}, {"w": 0, "v": 1})
     np.testing.assert_allclose(first_update(wrapper(frozen), params, params)["v"], -1, rtol=1e-6)
+
+
+def test_a_frozen_float8_base_under_apply_if_finite(standard_promotion):
+    params = {"base": jnp.ones(2, jnp.float8_e4m3fn), "w": jnp.ones(2, jnp.bfloat16)}
+    tx = ot.compensated(optax.apply_if_finite(ot.grouped(ot.adam(0.5), frozen="base"), 5))
+    np.testing.assert_array_equal(first_update(tx, params, params)["w"], -0.5)
+    with pytest.raises(ValueError, match="mask has an entry for 'other'"):
+        first_update(ot.compensated(ot.adamw(0.5, mask={"other": True})), params, params)
+
+
+@pytest.mark.parametrize("wrap", [ot.compensated, ot.stochastically_rounded])
+def test_an_infinite_parameter_stays_as_it_is(wrap):
+    w = jnp.array([0, -np.inf], jnp.bfloat16)
+    moved = constant(wrap(ot.sgd(1.0)), w, jnp.zeros_like(w), 2)[0]
+    np.testing.assert_array_equal(np.float32(moved), [0, -np.inf])
