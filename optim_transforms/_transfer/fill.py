@@ -1,20 +1,23 @@
 """Fills a new optimizer's state from saved buffers, and sets its counters and other scalars."""
 
 import functools
+import math
 from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optim_transforms._core import paths
+from optim_transforms._core import dtypes, paths
 from optim_transforms._core.roles import Role
 from optim_transforms._core.settings import Time
-from optim_transforms._core.states import Quantized
+from optim_transforms._core.states import GapState, Quantized
 from optim_transforms._core.types import PyTree
-from optim_transforms._engine import storage
+from optim_transforms._engine import leaves, storage
 from optim_transforms._inspect import state_tree
 from optim_transforms._inspect.state_tree import Stage
+from optim_transforms._numerics import elementwise
 from optim_transforms._transfer import match
 from optim_transforms._transfer.match import Sources
 from optim_transforms._transfer.read import SavedRun
@@ -58,7 +61,9 @@ def fill_state(
 
     def changes(node: Stage) -> tuple[dict[str, Any], dict[str, Any]]:
         buffers: dict[str, Any] = {field: {} for field in node.buffers}
-        for field, name, array, *_ in sources[node]:
+        for field, name, array, _, origin in sources[node]:
+            if isinstance(node.value, GapState) and origin is not None:
+                array = _rescaled(array, _factor(origin, name, {}), _factor(node, name, shared))
             buffers[field][name] = _stored_like(array, node.buffers[field][name], f"{field}/{name}")
         return buffers, {f: _tree_like(node, f, value) for f, value in shared.get(node, {}).items()}
 
@@ -139,6 +144,25 @@ def _time(node: Stage, dated: dict[Stage, int]) -> Time:
     if not node.groups:
         return Time(dated[node])
     return Time(dated[node], dated.get(node.groups[-1].grouped, 0) - dated.get(node.groups[0], 0))
+
+
+def _factor(node: Stage, name: str, changes: dict[Stage, dict[str, Any]]) -> Any:
+    """The factor that the groups around `node` give to a leaf."""
+    trees = (changes.get(group, {}).get("factors", group.value.factors) for group in node.groups)
+    return math.prod(np.asarray(paths.named_leaves(tree)[name], float) for tree in trees)
+
+
+def _rescaled(gap: Any, old: Any, new: Any) -> Any:
+    """Schedule-free's gap is stored without its group's factor, and the mean x must stay put."""
+    if np.all(old == new):
+        return gap
+    ratio: Any = np.where(new == 0, 1, old / np.where(new == 0, 1, new))
+    return jax.tree.map(
+        lambda x: leaves.apply(
+            elementwise.broadcast_product, dtypes.widen_half(jnp.asarray(x)), by=ratio
+        ),
+        storage.values(gap),
+    )
 
 
 def _tree_like(node: Stage, field: str, value: Any) -> Any:

@@ -8,9 +8,10 @@ import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Mapping
 
+from optim_transforms._core import nesting
 from optim_transforms._core.roles import Role
-from optim_transforms._core.states import GroupedState
-from optim_transforms._inspect import state_tree
+from optim_transforms._core.states import GroupedState, OptimizerState, StepState
+from optim_transforms._inspect import optax_states, state_tree
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._transfer import compatibility
 from optim_transforms._transfer.match import Sources, accumulators
@@ -42,11 +43,20 @@ class StepCounts:
         """The steps behind a node, or `None` if it starts fresh."""
         if self.sources[node]:
             return max(source.step for source in self.sources[node])
+        if (optimizer := _routed_under(node)) is not None:
+            # One side of Muon's routing may start afresh, but its schedules go on.
+            steps = self.infer_step(optimizer)
+            if steps is not None and self._starts_fresh(node):
+                return steps
         # The run goes on, though every leaf that it has trained so far may now be frozen.
         is_run = isinstance(node.value, GroupedState) and not node.labels
         if not is_run and self._starts_fresh(node):
             return None
-        if node in self.pairs and (own := counts([self.pairs[node]])):
+        if (
+            node in self.pairs
+            and not _changes_pace(node, self.pairs[node])
+            and (own := counts([self.pairs[node]]))
+        ):
             return max(own)
         if is_run and self.old is None:
             return self.overall
@@ -54,12 +64,17 @@ class StepCounts:
             return steps_of_members
         depth, scopes = accumulators(node), list(node.lineage())
         for scope in (scope for scope in scopes if scope.labels == node.labels):
-            if steps := self._steps(n for n in scope.walk() if accumulators(n) == depth):
-                return max(steps)
+            peers = [other for other in scope.walk() if accumulators(other) == depth]
+            if not is_run and not node.groups:
+                # Outside `grouped`, a stage has seen the steps before any leaf's start too.
+                for run in (n for n in peers if isinstance(n.value, GroupedState) and not n.labels):
+                    return self.infer_step(run)
+            if carried := self._steps(peers):
+                return max(carried)
         alike = self._under_same_labels(node)
         at_depth = counts(other for other in alike if accumulators(other) == depth)
-        if steps := at_depth or counts(alike if node.labels else []):
-            return max(steps)
+        if carried := at_depth or counts(alike if node.labels else []):
+            return max(carried)
         if self._is_ambiguous(node):
             return self._stated(node)
         return max(next(filter(None, (self._steps(s.walk()) for s in scopes)), [self.overall]))
@@ -68,7 +83,10 @@ class StepCounts:
         """The old steps of the leaves of this node's group, where no buffer tells them."""
         if node.group is None or self._steps(node.group.walk()):
             return None
-        return max((self.taken[n] for n in node.group.members if n in self.taken), default=None)
+        steps = max((self.taken[n] for n in node.group.members if n in self.taken), default=None)
+        olds = [] if self.old is None else [n for n in self.old.walk() if n is n.group]
+        before = (old for old in olds if old.members & node.group.members)
+        return None if steps and any(_changes_pace(node.group, old) for old in before) else steps
 
     def _starts_fresh(self, node: Stage) -> bool:
         if self._as_before(node) == 0:
@@ -129,6 +147,24 @@ class StepCounts:
     @functools.cached_property
     def _corrections(self) -> dict[Stage, list[Stage]]:
         return state_tree.corrected_averages(next(iter(self.sources)))
+
+
+def _changes_pace(new: Stage, old: Stage) -> bool:
+    """Whether a wrapper counted calls and now counts real steps, or the other way round."""
+    is_wrapper = bool(nesting.wrapper(new.value)) or new is new.group
+    return is_wrapper and not new.fields(Role.TALLY) and accumulators(new) != accumulators(old)
+
+
+def _routed_under(node: Stage) -> Stage | None:
+    """For a stage on one side of a `route` that counts only for its schedules, the optimizer."""
+    above = list(node.lineage())[1:]
+    routes = [at for at, stage in enumerate(above) if stage.info.routing is not None]
+    # PyTorch's bias correction is a `StepState` too.
+    is_schedule = isinstance(node.value, StepState) and not any(x.info.imitates for x in above)
+    is_schedule |= isinstance(node.value, OptimizerState) or node.kind in optax_states.SCHEDULED
+    if not routes or not is_schedule:
+        return None
+    return next((x for x in above[routes[0] :] if isinstance(x.value, OptimizerState)), None)
 
 
 def counts(nodes: Iterable[Stage]) -> list[int]:

@@ -41,6 +41,7 @@ def transfer_state(
             none is that of a new partition.
         discard: Glob patterns for what to leave behind on purpose. Each stands for the parameters
             whose paths it matches or, if there are none, for the buffers and fields of that name.
+            A moment that only some of its parameters lose is kept for the others.
 
     Raises:
         ValueError: A buffer is missing or has the wrong shape; an array would be dropped; or a
@@ -61,7 +62,7 @@ def transfer_state(
     for pattern in patterns.as_tuple(
         "discard", discard if isinstance(discard, str) else [*discard]
     ):
-        run = _without(pattern, run)
+        run = _without(pattern, run, new)
     remedy = "To leave it behind on purpose, put its name or its path in discard=."
     return fill_state(new, params, run, remedy)
 
@@ -72,13 +73,13 @@ def _overall_step(old: Stage, step: int | None) -> int:
         if not taken:
             raise ValueError("The old state holds no step count. Pass the steps taken as step=.")
         return max(taken)
-    checks.integer("step", step, least=0, traceable=True)
+    checks.step("step", step, least=0, traceable=True)
     if taken and step not in taken:
         raise ValueError(f"step is {step}, but the old state has taken {max(taken)}. Omit step=.")
     return int(step)
 
 
-def _without(pattern: str, run: SavedRun) -> SavedRun:
+def _without(pattern: str, run: SavedRun, new: Stage) -> SavedRun:
     saved, unknown = run.saved, run.unknown
     if names := set(patterns.select(pattern, {*run.idle, *(s.name for s in saved)})):
         kept = [source for source in saved if source.name not in names]
@@ -87,8 +88,12 @@ def _without(pattern: str, run: SavedRun) -> SavedRun:
         unknown = [(node, field) for node, field in unknown if node not in emptied]
         return run._replace(saved=kept, idle=set(run.idle) - names, unknown=unknown)
     if fields := patterns.select(pattern, {*(s.field for s in saved), *(f for _, f in unknown)}):
+        # If only some leaves lose a moment, as from AdamW to Muon, the others cannot do without it.
+        needed = {(f, n) for s in new.walk() for f in s.statistics for n in s.buffers.get(f, ())}
+        lost = {source.field for source in saved if (source.field, source.name) not in needed}
+        spared = {(field, name) for field, name in needed if field in lost}
         return run._replace(
-            saved=[source for source in saved if source.field not in fields],
+            saved=[s for s in saved if s.field not in fields or (s.field, s.name) in spared],
             unknown=[(node, field) for node, field in unknown if field not in fields],
         )
     raise ValueError(f"The pattern {pattern!r} in discard= matches nothing that is left.")

@@ -83,6 +83,11 @@ def run_backwards(
 
 def to_numpy(value: Any) -> np.ndarray:
     """A copy of an array or a tensor, since `convert` may work in place."""
+    if hasattr(value, "placements") or hasattr(value, "local_shards"):
+        raise ValueError(
+            f"The state holds a {type(value).__name__}, which is only one device's part. Get "
+            "the state dict with options=StateDictOptions(full_state_dict=True)."
+        )
     if hasattr(value, "detach"):
         tensor = value.detach().cpu()
         # NumPy cannot take a bfloat16 tensor.
@@ -112,12 +117,13 @@ def origins(
     for path in probes[0]:
         digits = [np.real(np.asarray(probe[path])).astype(np.float32) - 1 for probe in probes]
         numbers = np.unique(sum(place * d for place, d in zip(places, digits, strict=True)))
+        numbers = numbers[numbers != -sum(places)]  # where `convert` has padded with zeros
         if np.isnan(numbers).any() or not numbers.size:
             continue
         if not np.isin(numbers, np.arange(len(order))).all():
             raise ValueError(
                 f"convert changes the values of {paths.label(path)}, which would corrupt its "
-                "buffers. It may only rename, transpose, reshape, split and join arrays."
+                "buffers. It may only rename, transpose, reshape, split, join and pad with zeros."
             )
         _check_range(path, probes[0][path])
         found[path] = [order[int(number)] for number in numbers]

@@ -60,44 +60,50 @@ def export_state(
         {0: {'momentum_buffer': array([[1., 2.]], dtype=float32)}}
     """
     checks.transformation("tx", tx)
-    keys, kind = (
-        _state_dict.keys_by_name(param_groups, list(names)),
-        _state_dict.kind_of(param_groups),
-    )
+    keys = _state_dict.keys_by_name(param_groups, names := list(names))
+    kinds = _state_dict.kinds_of(param_groups, names, {})
+    groups = _state_dict.group_of(param_groups, names)
     root, leaves = read.parse_users_state("state", state, params), state_tree.named_arrays(params)
-    saved = _buffers(root, leaves, kind)
+    saved = _buffers(root, leaves)
     steps = {path: max(source.step for source in own.values()) for path, own in saved.items()}
     # A leaf that has moved, and has no buffer, must not start afresh in PyTorch.
     moved = max(counts(root.walk()), default=0)
     taken = dict.fromkeys(leaves, moved) | own_steps(root, leaves)
-    trained, imitated = state_tree.trace_init(tx, params, _trained_and_imitated)
+    trained, imitated, decays = state_tree.trace_init(tx, params, _facts)
     for path in trained - saved.keys():
         if taken.get(path) and dtypes.is_floating(leaves[path]) and hasattr(leaves[path], "shape"):
             saved[path], steps[path] = {}, taken[path]
-    _state_dict.check_kind(imitated, saved, kind)
 
     def run(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return _convert.run_backwards(convert, params, arrays, keys)
 
     origins = _convert.origins(run, {path: jnp.shape(leaves[path]) for path in saved})
     _state_dict.check_origins(origins, steps, saved, "it becomes none of names")
+    targets = {path: name for name, sources in origins.items() for path in sources}
+    _state_dict.check_kinds(imitated, {path: kinds[name] for path, name in targets.items()})
     entries: dict[str, dict[str, Any]] = {name: {} for name in origins}
-    for key, field in _state_dict.BUFFERS[kind].items():
-        arrays = {
-            p: _to_numpy(own[field], leaves[p], kind) for p, own in saved.items() if field in own
-        }
-        for name, array in run(arrays).items() if arrays else ():
-            if name in origins and all(path in arrays for path in origins[name]):
-                entries[name][key] = array.astype(np.float32) if dtypes.is_half(array) else array
-    _check_complete(entries, [g for g in param_groups for _ in g["params"]], list(keys), kind)
+    for kind in dict.fromkeys(kinds.values()):
+        held = {path: own for path, own in saved.items() if kinds[targets[path]] == kind}
+        _check_known(held, kind)
+        for key, field in _state_dict.BUFFERS[kind].items():
+            arrays = {
+                p: _to_numpy(x[field], leaves[p], kind) for p, x in held.items() if field in x
+            }
+            for name, array in run(arrays).items() if arrays else ():
+                if name in origins and all(path in arrays for path in origins[name]):
+                    entries[name][key] = (
+                        array.astype(np.float32) if dtypes.is_half(array) else array
+                    )
+    _check_complete(entries, groups, kinds)
+    _state_dict.check_betas(decays, {path: groups[name] for path, name in targets.items()})
 
     weights = {
         a: c.value.weight for c, own in state_tree.corrected_averages(root).items() for a in own
     }
     for name, (path, *_) in origins.items():
-        if kind not in _state_dict.PLAIN:
+        if kinds[name] not in _state_dict.PLAIN:
             entries[name]["step"] = np.array(steps[path], np.float32)
-        if kind == "NAdam":
+        if kinds[name] == "NAdam":
             if path not in imitated:
                 raise ValueError("PyTorch's NAdam can continue only from ot.pytorch.nadam.")
             (weight,) = jax.tree.leaves(weights[saved[path]["mu"].node])
@@ -108,11 +114,12 @@ def export_state(
     }
 
 
-def _trained_and_imitated(root: state_tree.Stage) -> tuple[set[str], dict[str, str]]:
-    return {path for node in root.walk() for path in node.info.trains()}, _state_dict.imitated(root)
+def _facts(root: state_tree.Stage) -> tuple[set[str], dict[str, str], dict[Any, float]]:
+    trained = {path for node in root.walk() for path in node.info.trains()}
+    return trained, _state_dict.imitated(root), _state_dict.decays(root)
 
 
-def _buffers(root: state_tree.Stage, params: Mapping[str, Any], kind: str) -> dict[str, Any]:
+def _buffers(root: state_tree.Stage, params: Mapping[str, Any]) -> dict[str, Any]:
     """The buffers of each leaf that has taken a step, by path and then by field."""
     if any(any(node.integers(Role.TALLY)) for node in root.walk()):
         raise ValueError(
@@ -125,19 +132,26 @@ def _buffers(root: state_tree.Stage, params: Mapping[str, Any], kind: str) -> di
         field, path, _, steps, node = source
         if node is None or node.roles.get(field) is Role.LOOSE_BUFFERS or not steps:
             continue
-        is_known = field in _state_dict.BUFFERS[kind].values() and not compatibility.user_buffers(
-            node
-        )
-        if not is_known or field in saved[path]:
+        if field in saved[path]:
+            raise ValueError(
+                f"One of the state's two {field!r} for {paths.label(path)} would be dropped: "
+                "PyTorch keeps no second one. Export to the same kind of optimizer."
+            )
+        if path not in params:
+            raise ValueError(f"state has {paths.label(path)}, and params does not.")
+        saved[path][field] = source
+    return dict(saved)
+
+
+def _check_known(saved: Mapping[str, Mapping[str, Any]], kind: str) -> None:
+    """Refuses buffers that this kind of optimizer has no place for."""
+    for field, path, *_, node in (source for own in saved.values() for source in own.values()):
+        if field not in _state_dict.BUFFERS[kind].values() or compatibility.user_buffers(node):
             raise ValueError(
                 f"The state's {field!r} for {paths.label(path)} would be dropped: PyTorch's {kind} "
                 "keeps no such buffer. Export to the same kind of optimizer."
             )
-        if path not in params:
-            raise ValueError(f"state has {paths.label(path)}, and params does not.")
         compatibility.check_against_pytorch(node, field)
-        saved[path][field] = source
-    return dict(saved)
 
 
 def _to_numpy(source: SavedBuffer, param: Any, kind: str) -> np.ndarray:
@@ -153,12 +167,12 @@ def _to_numpy(source: SavedBuffer, param: Any, kind: str) -> np.ndarray:
 
 def _check_complete(
     entries: Mapping[str, Mapping[str, Any]],
-    groups: _state_dict.Groups,
-    names: list[str],
-    kind: str,
+    groups: Mapping[str, Mapping[str, Any]],
+    kinds: Mapping[str, str],
 ) -> None:
     """Refuses buffers that are not those which the settings of each parameter's group call for."""
-    for name, group in zip(names, groups, strict=True):
+    for name, group in groups.items():
+        kind = kinds[name]
         for key in _state_dict.BUFFERS[kind] if name in entries else ():
             switch = None if kind == "Muon" else _SWITCHES.get(key)
             is_needed = switch is None or bool(group.get(switch, key in entries[name]))

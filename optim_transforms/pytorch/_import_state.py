@@ -61,38 +61,40 @@ def import_state(
     checks.transformation("tx", tx)
     names = list(names)
     entries = _entries(state_dict, names)
-    keys = {key for entry in entries.values() for key in entry}
-    kind = _state_dict.kind_of(state_dict["param_groups"], keys)
-    if not entries and kind not in PLAIN and not step:
+    kinds = _state_dict.kinds_of(state_dict["param_groups"], names, entries)
+    if not entries and set(kinds.values()).isdisjoint(PLAIN) and not step:
         return tx.init(params)
     new = state_tree.new_state(tx, params)
     starts, frozen = _starts_and_frozen(new)
-    steps = _steps(kind, entries, names, step, has_starts=any(starts.values()))
+    steps = _steps(kinds, entries, step, has_starts=any(starts.values()))
 
     saved = []
     shapes = {n: tuple(e[min(e.keys() - SCALARS)].shape) for n, e in entries.items()}
     origins = _convert.origins(lambda x: _convert.run(convert, x, names), shapes) if shapes else {}
     _state_dict.check_origins(origins, steps, shapes, "convert does not use that name")
-    _state_dict.check_kind(_state_dict.imitated(new), origins, kind)
-    if held := sorted(frozen & origins.keys()):
+    first = {path: sources[0] for path, sources in origins.items()}
+    _state_dict.check_kinds(_state_dict.imitated(new), {p: kinds[n] for p, n in first.items()})
+    if dropped := sorted(frozen & origins.keys()):
         raise ValueError(
-            f"state_dict has buffers for {paths.label(held[0])}, which would be dropped: tx "
+            f"state_dict has buffers for {paths.label(dropped[0])}, which would be dropped: tx "
             "freezes it. Take it out of frozen=, or its entry out of state_dict."
         )
     if step is None:
         own = {path: steps[sources[0]] + starts.get(path, 0) for path, sources in origins.items()}
         step = max(own.values(), default=0)
-    for key, field in _state_dict.BUFFERS[kind].items():
-        arrays = {
-            name: _convert.to_numpy(entry[key]) for name, entry in entries.items() if key in entry
-        }
-        converted = _convert.run(convert, arrays, names) if arrays else {}
-        for path, sources in origins.items():
-            if all(source in arrays for source in sources):
+    for kind in dict.fromkeys(kinds.values()):
+        for key, field in _state_dict.BUFFERS[kind].items():
+            held = {n: e[key] for n, e in entries.items() if key in e and kinds[n] == kind}
+            arrays = {name: _convert.to_numpy(tensor) for name, tensor in held.items()}
+            converted = _convert.run(convert, arrays, names) if arrays else {}
+            for path in (p for p, sources in origins.items() if arrays.keys() >= set(sources)):
                 array = converted[path] if kind in PLAIN else complex_pairs.split(converted[path])
-                saved.append(SavedBuffer(field, path, array, steps[sources[0]]))
+                saved.append(SavedBuffer(field, path, array, steps[first[path]]))
     remedy = "Give tx the PyTorch optimizer's options, and check convert's paths against params."
-    return fill_state(new, params, SavedRun(saved, int(step)), remedy, also_required=["trace"])
+    state = fill_state(new, params, SavedRun(saved, int(step)), remedy, also_required=["trace"])
+    groups = _state_dict.group_of(state_dict["param_groups"], names)
+    _state_dict.check_betas(_state_dict.decays(new), {p: groups[n] for p, n in first.items()})
+    return state
 
 
 def _starts_and_frozen(root: state_tree.Stage) -> tuple[dict[str, int], set[str]]:
@@ -110,14 +112,18 @@ def _entries(state_dict: Mapping[str, Any], names: list[str]) -> dict[str, dict[
     # JSON and Orbax make strings of the indices.
     unread = {str(key): entry for key, entry in state_dict["state"].items()}
     entries = {}
-    for name, key in _state_dict.keys_by_name(state_dict["param_groups"], names).items():
+    keys = _state_dict.keys_by_name(state_dict["param_groups"], names)
+    groups = _state_dict.group_of(state_dict["param_groups"], names)
+    for name, key in keys.items():
         entry = {k: v for k, v in unread.pop(str(key), {}).items() if v is not None}
         # Adagrad makes a state even for a frozen parameter.
         if not entry or float(entry.get("step", 1)) == 0:
             continue
         if not entry.keys() - SCALARS:
             raise ValueError(f"state_dict has a step for {name!r}, but none of its buffers.")
-        entries[name] = entry
+        # Some fused Adams count for the whole group.
+        shared = {"step": groups[name]["step"]} if "step" in groups[name] else {}
+        entries[name] = shared | entry
     if unread:
         raise ValueError(
             f"state_dict['state'] has an entry {min(unread)!r}, which would be dropped: no group "
@@ -127,20 +133,16 @@ def _entries(state_dict: Mapping[str, Any], names: list[str]) -> dict[str, dict[
 
 
 def _steps(
-    kind: str,
-    entries: dict[str, dict[str, Any]],
-    names: list[str],
-    step: int | None,
-    *,
-    has_starts: bool,
+    kinds: dict[str, str], entries: dict[str, dict[str, Any]], step: int | None, *, has_starts: bool
 ) -> dict[str, int]:
     stored = {name: int(entry["step"]) for name, entry in entries.items() if "step" in entry}
     if step is None:
         if not stored:
+            kind = min(kinds.values())
             raise ValueError(f"PyTorch's {kind} stores no step count. Pass the steps as step=.")
-        return stored
-    checks.integer("step", step, least=0, traceable=True)
+        return dict.fromkeys(kinds, max(stored.values())) | stored
+    checks.step("step", step, least=0, traceable=True)
     # Under late starts the run may be older than any of its parameters.
     if stored and (step < max(stored.values()) or (step > max(stored.values()) and not has_starts)):
         raise ValueError(f"step is {step}, but state_dict has {max(stored.values())}. Omit step=.")
-    return stored or dict.fromkeys(names, int(step))
+    return dict.fromkeys(kinds, int(step)) | stored

@@ -1,5 +1,7 @@
 """What the `state_dict` of a PyTorch optimizer holds, in either direction."""
 
+import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -30,18 +32,35 @@ _MARKS = {
     "Adagrad": "lr_decay",
     "SGD": "dampening",
 }
+# What DistributedDataParallel, torch.compile, FSDP and activation checkpoints add to a name.
+_WRAPPERS = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
-def kind_of(groups: Groups, keys: Collection[str] = ()) -> str:
-    """The kind of optimizer that has these groups, and these keys in its parameters' states."""
+def kinds_of(groups: Groups, names: Sequence[str], entries: Mapping[str, Any]) -> dict[str, str]:
+    """The kind of optimizer that trains each of `names`. A joined state dict has several."""
+    kinds: dict[str, str] = {}
+    for group in groups:
+        own = names[len(kinds) : len(kinds) + len(group["params"])]
+        kinds |= dict.fromkeys(own, _kind_of(group, {k for n in own for k in entries.get(n, ())}))
+    return kinds
+
+
+def _kind_of(group: Mapping[str, Any], keys: set[str]) -> str:
+    # The fused Adams of other libraries have no `amsgrad`.
+    marks = {*group, "amsgrad"} if group.get("bias_correction") and "betas" in group else {*group}
     for kind, mark in _MARKS.items():
-        if mark in groups[0] and set(keys) <= BUFFERS[kind].keys() | SCALARS:
+        if mark in marks and keys <= BUFFERS[kind].keys() | SCALARS:
             return kind
     buffers = f"the buffers {sorted(keys)} and " if keys else ""
     raise ValueError(
         f"This is another kind of optimizer than {', '.join(_MARKS)}: it has {buffers}the "
-        f"settings {sorted(groups[0].keys() - {'params'})}."
+        f"settings {sorted(group.keys() - {'params'})}."
     )
+
+
+def group_of(groups: Groups, names: Sequence[str]) -> dict[str, Mapping[str, Any]]:
+    """The group of each of `names`."""
+    return dict(zip(names, (group for group in groups for _ in group["params"]), strict=True))
 
 
 def keys_by_name(groups: Groups, names: Sequence[str]) -> dict[str, Any]:
@@ -65,10 +84,10 @@ def keys_by_name(groups: Groups, names: Sequence[str]) -> dict[str, Any]:
         )
     labels = [name for group in groups for name in group.get("param_names", ())]
     for own in (labels, [key for key in keys if isinstance(key, str) and not key.isdigit()]):
-        if set(own) == set(names) and own != list(names):
-            given, stored = next(
-                pair for pair in zip(names, own, strict=True) if len(set(pair)) > 1
-            )
+        theirs, ours = ([_WRAPPERS.sub("", name) for name in each] for each in (own, names))
+        if set(theirs) == set(ours) and theirs != ours:
+            at = next(at for at, name in enumerate(ours) if name != theirs[at])
+            given, stored = names[at], own[at]
             raise ValueError(
                 f"names has {given!r} where the optimizer has {stored!r}. List the names in the "
                 "optimizer's order, group after group."
@@ -81,9 +100,36 @@ def imitated(root: state_tree.Stage) -> dict[str, str]:
     return {path: k for node in root.walk() for path, k in (node.info.imitates or {}).items()}
 
 
-def check_kind(kinds: Mapping[str, str], trained: Collection[str], kind: str) -> None:
-    """Refuses a `tx` that has `imitated` another kind."""
-    for path in trained:
+def decays(root: state_tree.Stage) -> dict[tuple[str, int], float]:
+    """The constant decay of each leaf's first and second moment, by its place in `betas`."""
+    return {
+        (path, index): decay
+        for node in root.walk()
+        if isinstance(
+            decay := getattr((node.info.settings or {}).get("decay"), "source", None), float
+        )
+        for index, field in enumerate(("mu", "nu"))
+        for path in node.buffers.get(field, ())
+    }
+
+
+def check_betas(ours: Mapping[tuple[str, int], float], groups: Mapping[str, Any]) -> None:
+    """Warns of other `decays` than those of each path's group."""
+    for (path, index), decay in ours.items():
+        betas = groups.get(path, {}).get("betas")
+        if betas is not None and abs(float(betas[index]) - decay) > 1e-7:
+            warnings.warn(
+                f"PyTorch's optimizer has betas={tuple(map(float, betas))}, but tx has {decay} for "
+                f"betas[{index}] of {paths.label(path)}. The bias correction follows from the "
+                "betas, so the next steps will have the wrong size. Give both the same.",
+                stacklevel=3,
+            )
+            return
+
+
+def check_kinds(kinds: Mapping[str, str], theirs: Mapping[str, str]) -> None:
+    """Refuses a `tx` that has `imitated` another kind than PyTorch has for a path."""
+    for path, kind in theirs.items():
         if kinds.get(path, kind) != kind:
             raise ValueError(
                 f"PyTorch's state is that of {kind}, but tx trains {paths.label(path)} with "

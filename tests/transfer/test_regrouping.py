@@ -2,6 +2,7 @@
 
 import chex
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -109,3 +110,34 @@ def test_what_would_be_misread_or_lost_is_refused(old, new, message):
 def test_a_schedule_never_goes_back():
     with pytest.raises(ValueError, match="has taken 1 of the run's 4 steps"):
         switched(ot.grouped(INNER["adamw"], starts={"*": 3}), INNER["adamw"])
+
+
+@pytest.mark.parametrize("inner", [ot.adam(RATE), ot.sgd(RATE)], ids=["adam", "sgd"])
+def test_groups_that_move_inside_an_accumulator_count_real_steps(inner):
+    old = ot.grouped(ot.accumulate(inner, 4), frozen="b")
+    new = ot.accumulate(ot.grouped(inner, starts={"b": 5}), 4)
+    params, state, _ = run(old, PARAMS, GRADS, 20)
+    actual = run(new, params, GRADS, 8, ot.transfer_state(state, new, params))[0]
+    chex.assert_trees_all_close(actual, run(new, PARAMS, GRADS, 28)[0], atol=1e-6)
+
+
+def test_an_added_wrapper_counts_the_steps_before_any_start():
+    old = ot.grouped(ot.adam(RATE), starts={"*": 7})
+    params, state, _ = run(old, PARAMS, GRADS, 10)
+    assert ot.metrics(ot.transfer_state(state, ot.monitored(old), params))["step"] == 10
+
+
+def test_schedule_frees_mean_stays_when_a_factor_changes():
+    old = ot.schedule_free_adamw(1.0)
+    params, state, _ = run(old, PARAMS, GRADS, 3)
+    moved = ot.transfer_state(state, ot.grouped(old, rates={"a": 10}), params)
+    chex.assert_trees_all_close(*(ot.actual_params(s, params) for s in (moved, state)), atol=1e-6)
+
+
+def test_the_discard_that_an_error_suggests_takes_adamw_into_muon():
+    old, new = ot.adamw(RATE), ot.muon(RATE, matrices={"c": None})
+    params, state, _ = run(old, PARAMS, GRADS, 3)
+    with pytest.raises(ValueError, match=r"'nu'.*discard="):
+        ot.transfer_state(state, new, params)
+    moved = ot.transfer_state(state, new, params, discard=["nu"])
+    np.testing.assert_array_equal(*(optax.tree.get(s, "nu")["c"] for s in (moved, state)))

@@ -1,0 +1,139 @@
+"""Checkpoints as real training code saves them."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optim_transforms as ot
+from tests.live_torch import torch
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+NAMES, ADAM = ["weight", "bias"], ot.pytorch.adamw()
+
+
+def trained(make, net=None):
+    """A layer, its optimizers after three steps, and its parameters for JAX."""
+    torch.manual_seed(0)
+    net = net or torch.nn.Linear(4, 4)
+    optimizers = make(net)
+    for parameter in net.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    for optimizer in optimizers * 3:
+        optimizer.step()
+    return net, optimizers, {n: jnp.array(p.detach().numpy()) for n, p in net.named_parameters()}
+
+
+def adamw(**options):
+    _, (optimizer,), params = trained(lambda net: [torch.optim.AdamW(net.parameters(), **options)])
+    return optimizer.state_dict(), params
+
+
+def usual_pair(net):
+    return [torch.optim.Muon([net.weight]), torch.optim.AdamW([net.bias])]
+
+
+def test_muon_and_adamw_together_move_both_ways():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    net, optimizers, params = trained(usual_pair)
+    saved = get_optimizer_state_dict(net, optimizers)
+    tx = optax.partition({"weight": ot.pytorch.muon(), "bias": ADAM}, {n: n for n in NAMES})
+    state = ot.pytorch.import_state(tx, params, saved, NAMES, dict)
+    assert [count for _, count in optax.tree.get_all_with_path(state, "count")] == [3, 3]
+    back = ot.pytorch.export_state(tx, params, state, NAMES, dict, saved["param_groups"])
+    jax.tree.map(np.testing.assert_array_equal, back["state"], saved["state"])
+
+
+@pytest.mark.parametrize("build", [None, ot.adam, ot.pytorch.adam, optax.adam])
+def test_the_fallbacks_schedule_goes_on_beside_an_imported_muon(build):
+    def schedule(step):
+        return 1.0 + step
+
+    _, (muon, _), params = trained(usual_pair)
+    tx = ot.muon(schedule, fallback=build and build(schedule))
+
+    def convert(arrays):
+        return {"weight": arrays["weight"]}
+
+    state = ot.pytorch.import_state(tx, params, muon.state_dict(), ["weight"], convert, step=990)
+    updates, _ = tx.update(optax.tree.ones_like(params), state, params)
+    np.testing.assert_allclose(updates["bias"], -991, rtol=1e-4)
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.module."])
+def test_another_order_is_refused_whatever_the_prefix(prefix):
+    saved, params = adamw()
+    saved["param_groups"][0]["param_names"] = NAMES
+    with pytest.raises(ValueError, match="where the optimizer has 'weight'"):
+        ot.pytorch.import_state(ADAM, params, saved, [prefix + n for n in NAMES[::-1]], dict)
+
+
+def test_other_betas_are_named_in_both_directions():
+    saved, params = adamw(betas=(0.9, 0.95))
+    with pytest.warns(UserWarning, match=r"betas=\(0.9, 0.95\), but tx has 0.999"):
+        state = ot.pytorch.import_state(ADAM, params, saved, NAMES, dict)
+    with pytest.warns(UserWarning, match=r"betas=\(0.9, 0.95\), but tx has 0.999"):
+        ot.pytorch.export_state(ADAM, params, state, NAMES, dict, saved["param_groups"])
+
+
+@pytest.mark.parametrize("counts_by_group", [False, True])
+def test_the_state_of_a_fused_adam(counts_by_group):
+    saved, params = adamw()
+    fused = copy.deepcopy(saved)
+    group = {"params": [0, 1], "betas": (0.9, 0.999), "bias_correction": True}
+    for entry in fused["state"].values() if counts_by_group else ():
+        group["step"] = int(entry.pop("step"))
+    states = (
+        ot.pytorch.import_state(ADAM, params, each, NAMES, dict)
+        for each in (saved, fused | {"param_groups": [group]})
+    )
+    jax.tree.map(np.testing.assert_array_equal, *states)
+
+
+def test_rows_that_convert_pads_get_zero_moments():
+    def convert(arrays):
+        return {"weight": np.pad(arrays["weight"], ((0, 2), (0, 0))), "bias": arrays["bias"]}
+
+    saved, params = adamw()
+    state = ot.pytorch.import_state(ADAM, convert(params), saved, NAMES, convert)
+    expected = np.pad(saved["state"][0]["exp_avg_sq"], ((0, 2), (0, 0)))
+    np.testing.assert_array_equal(optax.tree.get(state, "nu")["weight"], expected)
+
+
+def test_the_manuals_export_into_a_fused_adam_with_channels_last():
+    def make(net):
+        return [torch.optim.AdamW(net.parameters(), lr=0.1, fused=True)]
+
+    net, (stayed,), params = trained(
+        make, torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    )
+    saved, tx, twin = stayed.state_dict(), ot.pytorch.adamw(0.1), copy.deepcopy(net)
+    state = ot.pytorch.import_state(tx, params, saved, NAMES, dict)
+    exported = ot.pytorch.export_state(tx, params, state, NAMES, dict, saved["param_groups"])
+    (optimizer,) = make(twin)
+    optimizer.load_state_dict(
+        exported | {"state": jax.tree.map(torch.from_numpy, exported["state"])}
+    )
+    for parameter, entry in optimizer.state.items():
+        for key in entry.keys() - {"step", "mu_product"}:
+            entry[key] = torch.empty_like(parameter).copy_(entry[key])
+    for ours, theirs in zip(twin.parameters(), net.parameters(), strict=True):
+        ours.grad = theirs.grad
+    optimizer.step()
+    stayed.step()
+    np.testing.assert_allclose(twin.weight.detach(), net.weight.detach(), atol=1e-6)
+
+
+def test_a_dtensor_is_refused_with_the_remedy():
+    class DTensor(torch.Tensor):
+        placements = ()
+
+    saved, params = adamw()
+    saved["state"][0]["exp_avg"] = saved["state"][0]["exp_avg"].as_subclass(DTensor)
+    with pytest.raises(ValueError, match="full_state_dict=True"):
+        ot.pytorch.import_state(ADAM, params, saved, NAMES, dict)
