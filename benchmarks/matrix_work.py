@@ -108,10 +108,7 @@ class _Counter:
         return [_ON_INTEGERS[name](*inputs)] if name in _ON_INTEGERS and None not in inputs else []
 
     def _product(self, op: Any) -> int:
-        left, attributes = (
-            op.operands[0].type,
-            " ".join(str(op.attributes[a]) for a in op.attributes),
-        )
+        left, attributes = op.operands[0].type, op.get_asm(print_generic_op_form=True)
         summed = re.search(r"lhs_contracting_dimensions = \[(.*?)\]", attributes)[1]
         length = math.prod(left.shape[int(axis)] for axis in summed.split(","))
         precision = [*re.findall(r"HIGHEST|HIGH", attributes), "DEFAULT"][0]

@@ -55,8 +55,8 @@ def constrain(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.
 def fusion_barrier(buffers: Any, step: jax.Array) -> Any:
     """`buffers`, such that what reads them cannot fuse with what computes them.
 
-    On a CPU, XLA would compute them again inside the step, and copy the old ones for that. It
-    ignores `optimization_barrier` there, but it cannot see through a loop, though that never runs.
+    On a CPU, XLA would compute them again inside the step, and copy the old ones for that. Up to
+    JAX 0.10 it ignores `optimization_barrier` there, but it cannot see through a loop.
     """
     if not isinstance(step, jax.core.Tracer):
         return buffers

@@ -264,12 +264,15 @@ REPRESENTATIVES = {
     "first_moment",  # a block alone
     *("accumulate", "compensated", "grouped-late"),  # the ways in which a wrapper cuts the tree
 }
+# For the contracts that compile a program or two for each row.
+FEW = {"nesterov", "adamw", "muon"}
+EVERY = {*OPTIMIZERS, *BLOCKS, *WRAPPERS}
 
 
-def each(*tables, having="", lacking="", taking=None, always=False):
+def each(*tables, having="", lacking="", taking=None, quick=REPRESENTATIVES):
     """Parametrizes a test's `row` over the tables, or over the optimizers.
 
-    With `always`, every row runs even without `--full`.
+    Without `--full`, only the rows in `quick` run.
     """
     rows = {
         name: row
@@ -279,8 +282,8 @@ def each(*tables, having="", lacking="", taking=None, always=False):
         and not any(trait in row.traits for trait in lacking.split())
         and (taking is None or row.takes(taking))
     }
-    assert not REPRESENTATIVES.isdisjoint(rows)
-    return pytest.mark.parametrize("row", rows_of(rows, *(rows if always else REPRESENTATIVES)))
+    assert rows.keys() & quick
+    return pytest.mark.parametrize("row", rows_of(rows, *quick))
 
 
 def tree_for(row, seed=0, dtype=jnp.float32):

@@ -2,6 +2,9 @@ import collections
 import gc
 import os
 
+# Each worker has one core, on which the idle threads of NumPy and PyTorch would spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import jax
 import pytest
 

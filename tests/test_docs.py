@@ -14,7 +14,7 @@ import pytest
 
 import optim_transforms as ot
 from tests.catalog import EXPORTS
-from tests.helpers import rows_of
+from tests.helpers import FULL, rows_of
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -46,6 +46,7 @@ def test_each_job_opens_with_a_program():
         assert "import optim_transforms as ot" in PAGES[page].split("\n## ")[0], page
 
 
+@FULL
 @pytest.mark.parametrize("name", sorted(EXPORTS.keys() - {"Explanation", "OptimizerState"}))
 def test_each_docstring_has_an_example_that_holds(name):
     example = doctest.DocTestParser().get_doctest(EXPORTS[name].__doc__, dict(NAMES), name, None, 0)

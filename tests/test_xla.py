@@ -56,7 +56,8 @@ def test_a_cpu_ignores_optimization_barrier(with_and_without):
         "fusion_barrier",
         lambda buffers, step: jax.lax.optimization_barrier(buffers),
     )
-    assert ours < plain
+    # JAX 0.12 honours the barrier, so the loop can go with the support for older versions.
+    assert ours < plain if jax.__version_info__ < (0, 11) else ours < 1.01 * plain
 
 
 def test_a_single_reduction_writes_out_its_input(with_and_without):

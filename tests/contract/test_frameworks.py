@@ -15,8 +15,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optim_transforms as ot
 from tests import models
-from tests.catalog import OPTIMIZERS, WRAPPERS, each, tree_for
-from tests.helpers import constant, first_update, normal, rows_of, scan, stepper
+from tests.catalog import FEW, OPTIMIZERS, WRAPPERS, each, tree_for
+from tests.helpers import FULL, constant, first_update, normal, rows_of, scan, stepper
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -52,6 +52,7 @@ def copy_loss(logits, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean()
 
 
+@FULL
 @pytest.mark.parametrize("tx", rows_of(TRAINERS, "normuon"))
 def test_linen_train_state(tx):
     model, tokens = models.LinenTransformer(scan=True), models.tokens()
@@ -165,6 +166,7 @@ COMBINATORS = {
 }
 
 
+@FULL
 @pytest.mark.parametrize("combine", COMBINATORS.values(), ids=COMBINATORS)
 @pytest.mark.parametrize("name", ["nesterov", "adamw", "muon", "pytorch.nadam"])
 def test_trains_inside_optax_as_it_does_alone(combine, name):
@@ -190,7 +192,7 @@ def test_every_default_can_be_injected(function):
     chex.assert_trees_all_close(injected, plain, atol=1e-4)
 
 
-@each(OPTIMIZERS, WRAPPERS)
+@each(OPTIMIZERS, WRAPPERS, quick=FEW)
 def test_resumes_bit_for_bit(row, tmp_path):
     tx, grads = row.build(), tree_for(row, 1)
     params = tree_for(row) | {"w": normal(0, 3, 4, dtype=jnp.bfloat16)}

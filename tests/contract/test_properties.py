@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.catalog import OPTIMIZERS, WRAPPERS, each
+from tests.catalog import FEW, OPTIMIZERS, WRAPPERS, each
 from tests.helpers import all_finite, compilations, types
 
 DTYPES = st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16])
@@ -32,7 +32,7 @@ class Spec:
         return jax.device_put(np.asarray(values).astype(dtype))
 
 
-@each(OPTIMIZERS, WRAPPERS)
+@each(OPTIMIZERS, WRAPPERS, quick=FEW)
 @hypothesis.settings(max_examples=4, deadline=None, derandomize=True, database=None)
 @hypothesis.given(data=st.data())
 def test_state_keeps_its_types_and_stays_finite_and_compiles_once(row, data):

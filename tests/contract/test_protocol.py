@@ -12,7 +12,7 @@ import pytest
 
 import optim_transforms as ot
 from tests import helpers
-from tests.catalog import BLOCKS, EXPORTS, OPTIMIZERS, WRAPPERS, each, tree_for
+from tests.catalog import BLOCKS, EVERY, EXPORTS, FEW, OPTIMIZERS, WRAPPERS, each, tree_for
 from tests.helpers import apply, constant, scan, stepper, types
 
 NOT_TRANSFORMATIONS = {
@@ -30,7 +30,7 @@ def test_every_export_has_a_row():
     }
 
 
-@each(OPTIMIZERS, BLOCKS, WRAPPERS, always=True)
+@each(OPTIMIZERS, BLOCKS, WRAPPERS, quick=EVERY)
 def test_protocol_and_stable_state(row):
     tx, params = row.build(), tree_for(row)
     assert list(inspect.signature(tx.init).parameters) == ["params"]
@@ -72,7 +72,7 @@ def test_the_count_and_the_rate_are_found_in_a_chain(row):
     assert optax.tree.get(state, "last_rate") == 0
 
 
-@each(OPTIMIZERS, BLOCKS)
+@each(OPTIMIZERS, BLOCKS, quick=FEW)
 def test_numbers_traced_scalars_and_schedules_are_interchangeable(row):
     params, grads = tree_for(row), tree_for(row, 1)
 
@@ -87,7 +87,7 @@ def test_numbers_traced_scalars_and_schedules_are_interchangeable(row):
         chex.assert_trees_all_close(actual[2], expected[2], rtol=tolerance, atol=1e-5)
 
 
-@each(OPTIMIZERS)
+@each(OPTIMIZERS, quick=FEW)
 def test_vmap_over_settings_equals_separate_runs(x64, row):
     params, grads = tree_for(row, 0, np.float64), tree_for(row, 1, np.float64)
     sweep = {name: jnp.array([value, value / 2]) for name, value in row.settings.items()}
@@ -101,7 +101,7 @@ def test_vmap_over_settings_equals_separate_runs(x64, row):
         chex.assert_trees_all_close(actual, run(settings), rtol=1e-9)
 
 
-@each(OPTIMIZERS, WRAPPERS, lacking="rough")
+@each(OPTIMIZERS, WRAPPERS, lacking="rough", quick=FEW)
 def test_derivatives_by_gradients_and_settings(x64, row):
     params = tree_for(row, 0, np.float64)
     grads = jax.tree.map(lambda *g: np.stack(g), *(tree_for(row, i, np.float64) for i in (1, 2, 3)))
@@ -127,7 +127,7 @@ def test_derivatives_by_gradients_and_settings(x64, row):
         assert np.sum(slope * nudge) == pytest.approx((above - below) / 2, rel=1e-5, abs=1e-13)
 
 
-@each(OPTIMIZERS, BLOCKS, WRAPPERS)
+@each(OPTIMIZERS, BLOCKS, WRAPPERS, quick=FEW)
 def test_one_export_serves_every_platform_and_gives_the_jitted_step(row):
     tx, params = row.build(), tree_for(row)
     step, arguments = jax.jit(stepper(tx)), (params, tx.init(params), tree_for(row, 1))
@@ -137,7 +137,7 @@ def test_one_export_serves_every_platform_and_gives_the_jitted_step(row):
     )
 
 
-@each(OPTIMIZERS, WRAPPERS)
+@each(OPTIMIZERS, WRAPPERS, quick=FEW)
 def test_complex_leaves_keep_their_types(row):
     tx = row.build()
     params = jax.tree.map(jax.lax.complex, tree_for(row), tree_for(row, 1))

@@ -17,6 +17,7 @@ from optim_transforms.demo.training import Contender
 from tests.helpers import FULL
 
 
+@FULL
 def test_trains_prints_a_table_and_saves_a_plot(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text").write_bytes(b"\xff the quick brown fox jumps. " * 20)

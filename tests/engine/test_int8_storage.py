@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import optim_transforms as ot
 from benchmarks.runners import count_collectives
 from optim_transforms._engine.storage import values
-from tests.helpers import grid, normal, relative_error, run, scan, stepper, types
+from tests.helpers import FULL, grid, normal, relative_error, run, scan, stepper, types
 
 INT8 = jnp.int8
 BOTH = {"mu_dtype": INT8, "nu_dtype": INT8}
@@ -56,6 +56,7 @@ def coded(state):
     return [node for node in nodes if isinstance(node, ot.Quantized)]
 
 
+@FULL
 @pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)
 def test_every_moment_and_momentum_takes_it(build):
     tx = build(INT8)

@@ -14,7 +14,16 @@ from jax.sharding import PartitionSpec as P
 import optim_transforms as ot
 from benchmarks.runners import count_collectives
 from tests.catalog import OPTIMIZERS, WRAPPERS, each
-from tests.helpers import apply, compilations, constant, first_update, grid, normal, random_like
+from tests.helpers import (
+    FULL,
+    apply,
+    compilations,
+    constant,
+    first_update,
+    grid,
+    normal,
+    random_like,
+)
 
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
 LAYOUTS = {"replicated": P(), "rows": P(("x", "y")), "two axes": P("x", "y")}
@@ -110,6 +119,7 @@ def test_each_device_does_an_eighth_of_the_products(kind):
     assert set(re.findall(r"dot_general.*-> tensor<(\w+)>", lowered.as_text())) == {"3x16x16xf32"}
 
 
+@FULL
 @pytest.mark.parametrize("muon", MUONS)
 @pytest.mark.parametrize(
     "kinds", [(AxisType.Auto,), (AxisType.Explicit,), (AxisType.Explicit, AxisType.Auto)], ids=str
@@ -162,6 +172,7 @@ def test_a_whole_training_step_under_set_mesh_and_outside_jit(kind):
     chex.assert_trees_all_close(jax.device_get(updates), expected, atol=1e-4)
 
 
+@FULL
 @KINDS
 @pytest.mark.parametrize("solver", ["dense", "cg", "sample_space"])
 def test_each_solver_on_a_mesh(kind, solver):
@@ -175,6 +186,7 @@ def test_each_solver_on_a_mesh(kind, solver):
     np.testing.assert_allclose(updates, expected, atol=1e-3)
 
 
+@FULL
 @pytest.mark.parametrize(
     "name", ["muon", "normuon", "adamw-bfloat16", "langevin", "newton", "accumulate"]
 )

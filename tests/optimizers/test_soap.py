@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
 from tests import references
-from tests.helpers import all_finite, grid, normal, ramp, scan, take
+from tests.helpers import FULL, all_finite, grid, normal, ramp, scan, take
 
 STACK = {"*": ot.Matrix((1,), (2,))}
 
@@ -76,6 +76,7 @@ def test_a_stack_is_its_layers(x64):
     np.testing.assert_allclose(stacked, apart, atol=1e-10)
 
 
+@FULL
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
 @pytest.mark.parametrize("spec", [P("x", None, "y"), P(None, "x", "y")], ids=["layers", "rows"])
 def test_on_a_mesh(x64, kind, spec):

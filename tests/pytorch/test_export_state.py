@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import relative_error, run, scan
+from tests.helpers import FULL, relative_error, run, scan
 from tests.live_torch import CLASSES, float64, torch  # noqa: F401
 from tests.pytorch.test_import_state import X, Y, convert, loss, names_of, network, train, weights
 
@@ -44,6 +44,7 @@ def there_and_back(net, make, tx, names, **step):
     return weights(net), weights(stayed)
 
 
+@FULL
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
-from tests.helpers import grid, normal, run, shapes
+from tests.helpers import FULL, grid, normal, run, shapes
 
 SIZES = (8, 2, 2)
 
@@ -50,6 +50,7 @@ def test_a_fused_leaf_steps_as_its_parts(build, shape, inputs, outputs, cuts):
     np.testing.assert_allclose(fused, jnp.concatenate(apart, outputs[0]), atol=1e-5)
 
 
+@FULL
 @EACH
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
 def test_on_a_mesh(build, kind):

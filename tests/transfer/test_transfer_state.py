@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.catalog import OPTIMIZERS, WRAPPERS, each, tree_for
+from tests.catalog import FEW, OPTIMIZERS, WRAPPERS, each, tree_for
 from tests.helpers import constant, normal, ramp, scan, types
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -60,7 +60,7 @@ def test_a_run_of_optax_continues_here(x64, name, options, rate):
     chex.assert_trees_all_close(train(ours, params, 50, state)[0], expected, atol=1e-9, rtol=0)
 
 
-@each(OPTIMIZERS, WRAPPERS)
+@each(OPTIMIZERS, WRAPPERS, quick=FEW)
 def test_a_stage_added_to_the_chain(row):
     params, old = tree_for(row, dtype=jnp.bfloat16), row.at_rate(ramp(0.1, 0.01, 10))
     tx = optax.chain(optax.clip_by_global_norm(1e9), old)

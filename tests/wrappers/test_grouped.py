@@ -11,8 +11,17 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
-from tests.catalog import OPTIMIZERS, each, loss, tree_for
-from tests.helpers import compilations, constant, first_update, grid, normal, ramp, run, stepper
+from tests.catalog import FEW, OPTIMIZERS, each, loss, tree_for
+from tests.helpers import (
+    compilations,
+    constant,
+    first_update,
+    grid,
+    normal,
+    ramp,
+    run,
+    stepper,
+)
 
 ONES = {"a": jnp.ones(()), "b": jnp.ones(())}
 
@@ -71,7 +80,7 @@ def test_factors_may_be_schedules_and_arrays():
     assert updates["c"] == -4
 
 
-@each(OPTIMIZERS, lacking="curvature")
+@each(OPTIMIZERS, lacking="curvature", quick=FEW)
 def test_a_late_group_is_a_new_optimizer_on_the_runs_schedules(row):
     params, grads = tree_for(row), tree_for(row, 1)
 

@@ -13,7 +13,7 @@ from benchmarks import matrix_work
 from optim_transforms._optimizers.muon import newton_schulz_16_bit, products_16_bit
 from optim_transforms._optimizers.muon.polar_factor import Polar
 from tests import references as ref
-from tests.helpers import first_update, normal, relative_error
+from tests.helpers import FULL, first_update, normal, relative_error
 from tests.spectra import worst_error
 
 # The coefficients, their function, and the bounds on the error in float16 and in bfloat16.
@@ -80,6 +80,7 @@ def test_one_pass_is_the_product_of_the_rounded_operands(dtype):
     assert relative_error(jax.jit(half.split().product)(left, right), exact[0] @ exact[1]) < 1e-5
 
 
+@FULL
 @HALVES
 @pytest.mark.parametrize("form", ["default", "one pole"])
 def test_zero_nan_and_the_derivative(dtype, form):

@@ -64,6 +64,7 @@ def test_rounds_give_the_right_numbers_and_keep_a_nan_in_its_matrix(tiny_rounds,
         assert kind is None or update.sharding.is_equivalent_to(grads[name].sharding, update.ndim)
 
 
+@FULL
 def test_rounds_under_grad_and_vmap(monkeypatch):
     mesh = grid(AxisType.Auto)
     pairs = {
@@ -147,9 +148,10 @@ def test_results_travel_back_in_16_bits_and_their_derivatives_do_not(kind):
     assert relative_error(slopes(sharded), slopes(grads)) < 1e-3
 
 
+@FULL
 @pytest.mark.parametrize(
     "kind",
-    [AxisType.Auto, *(pytest.param(kind, marks=FULL) for kind in (None, AxisType.Explicit))],
+    [None, AxisType.Auto, AxisType.Explicit],
     ids=str,
 )
 def test_an_accelerators_rounds_give_the_right_numbers_and_slopes(tiny_rounds, monkeypatch, kind):
