@@ -31,6 +31,7 @@ __all__ = [
     "explain",
     "find_matrices",
     "first_moment",
+    "for_nnx",
     "gauss_newton",
     "grouped",
     "heavy_ball",
@@ -72,6 +73,7 @@ __all__ = [
     "soap",
     "stochastically_rounded",
     "sum_of_squares",
+    "trace_matrices",
     "transfer_state",
     "zolotarev",
 ]

@@ -43,11 +43,13 @@ from optim_transforms._optimizers.schedule_free import schedule_free_adamw
 from optim_transforms._optimizers.sgd import heavy_ball, nesterov, sgd, sign_sgd
 from optim_transforms._optimizers.soap import soap
 from optim_transforms._routing.find_matrices import find_matrices
+from optim_transforms._routing.trace.trace_matrices import trace_matrices
 from optim_transforms._schedules import momentum_at_constant_friction
 from optim_transforms._transfer.transfer_state import transfer_state
 from optim_transforms._wrappers.accumulate import accumulate
 from optim_transforms._wrappers.averaged import averaged, averaged_params
 from optim_transforms._wrappers.compensated import compensated
+from optim_transforms._wrappers.for_nnx import for_nnx
 from optim_transforms._wrappers.grouped import grouped
 from optim_transforms._wrappers.monitored import metrics, monitored
 from optim_transforms._wrappers.selection import layer_decay, matching

@@ -1,18 +1,18 @@
 """The block that sends the matrices to one transformation and the other leaves to another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import optax
 
-from optim_transforms._blocks.scaling import scale_by_rate
 from optim_transforms._core import checks, paths
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
 from optim_transforms._engine import introspection, leaves, protocol
 from optim_transforms._engine.float32_chain import in_float32
 from optim_transforms._engine.optimizer import optimizer_with_rate_inside
-from optim_transforms._routing.find_matrices import Routing, finder
+from optim_transforms._routing.find_matrices import finder
+from optim_transforms._routing.tables import Routing
 
 
 def route(
@@ -32,7 +32,7 @@ def route(
             the matrices. Pass that routing on as `matrices=`: a side cannot find it again, because
             it does not see the biases that tell a convolution from a stack.
         on_others: The block for every other leaf.
-        matrices: Overrides for `find_matrices`.
+        matrices: A table from `trace_matrices`, or overrides for `find_matrices`.
         layout: As for `find_matrices`.
 
     Examples:
@@ -90,16 +90,12 @@ def for_routing(
 
 def matrix_optimizer(
     rate: Setting,
-    blocks: Callable[[Routing], Sequence[AnyTransformation]],
+    on_matrices: Callable[[Routing], AnyTransformation],
     fallback: AnyTransformation,
     matrices: Routing | None,
     layout: str | None,
 ) -> Transformation:
-    """`blocks` and the learning rate for the matrices, and a complete optimizer for the rest."""
+    """An optimizer with two sides, each of which applies a learning rate itself."""
     checks.transformation("fallback", fallback)
-
-    def on_matrices(found: Routing) -> Transformation:
-        return optax.chain(*blocks(found), scale_by_rate(rate))
-
     sides = route(on_matrices, fallback, matrices=matrices, layout=layout)
     return optimizer_with_rate_inside(rate, sides)

@@ -14,7 +14,8 @@ from optim_transforms._core.types import ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import GIVEN, build
 from optim_transforms._engine.declaration import Buffer, Declaration
 from optim_transforms._engine.rule import keywords
-from optim_transforms._routing.find_matrices import Routing, finder
+from optim_transforms._routing.find_matrices import finder
+from optim_transforms._routing.tables import Routing
 
 
 def leafwise(
@@ -82,7 +83,8 @@ def matrixwise(
         rule: As for `leafwise`.
         buffers: As for `leafwise`.
         settings: As for `leafwise`.
-        matrices: Overrides for `find_matrices`. Inside `route`, pass what it found.
+        matrices: A table from `trace_matrices`, or overrides for `find_matrices`. Inside `route`,
+            pass what it found.
         seed: An integer or a random key, which picks the `key`.
         layout: As for `find_matrices`.
 

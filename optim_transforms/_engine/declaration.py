@@ -10,7 +10,7 @@ from optim_transforms._core import checks
 from optim_transforms._core.settings import FINITE, NON_NEGATIVE, Setting, number
 from optim_transforms._core.states import StepState
 from optim_transforms._core.types import DType, PyTree, Scalar
-from optim_transforms._routing.find_matrices import Routing
+from optim_transforms._routing.tables import Routing
 
 Shape = tuple[int, ...]
 Store = Callable[[str, jax.Array], jax.Array]

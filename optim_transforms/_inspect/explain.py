@@ -14,7 +14,7 @@ from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._inspect import state_tree
 from optim_transforms._inspect.explanation import Explanation, Note, Row
 from optim_transforms._inspect.warnings import find
-from optim_transforms._routing.find_matrices import Found
+from optim_transforms._routing.tables import Found
 
 
 def explain(tx: AnyTransformation, params: PyTree) -> Explanation:

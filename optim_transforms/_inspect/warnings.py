@@ -5,11 +5,12 @@ from typing import Any
 
 import optax
 
-from optim_transforms._core import dtypes, nesting
+from optim_transforms._core import dtypes, nesting, paths
 from optim_transforms._core.paths import some
 from optim_transforms._core.states import OptimizerState
 from optim_transforms._inspect import optax_states
 from optim_transforms._inspect.state_tree import Stage
+from optim_transforms._wrappers.for_nnx import is_empty_box
 
 # What goes wrong when the first wrapper is around the second.
 _MISPLACED = {
@@ -40,12 +41,23 @@ def find(root: Stage, params: Mapping[str, Any]) -> Iterator[str]:
                 "Warning: optax.apply_if_finite is inside a grouped with starts=, so each group "
                 "skips by itself, and their schedules drift apart. Put it around grouped."
             )
+    if any(map(_is_sharded_variable, paths.find(is_empty_box, root.value))):
+        yield (
+            "Warning: NNX cannot shard this state, since it has placeholders inside variables that "
+            "have a sharding. Put for_nnx around the whole optimizer."
+        )
     if any(map(_is_nested_optimizer, nodes)):
         yield (
             "Warning: a complete optimizer is nested in make_optimizer, so the update gets two "
             "minus signs, and ascends unless a third undoes one. Pass its blocks, such as "
             "scale_by_adam(), or use optax.chain."
         )
+
+
+def _is_sharded_variable(box: Any) -> bool:
+    """Whether an NNX variable has a sharding, under the name that any version of Flax gives it."""
+    metadata = box.get_metadata() if hasattr(box, "get_metadata") else {}
+    return any(metadata.get(name) for name in ("out_sharding", "sharding_names", "sharding"))
 
 
 def _of_precision(nodes: list[Stage], params: Mapping[str, Any]) -> Iterator[str]:

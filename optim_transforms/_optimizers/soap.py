@@ -22,7 +22,7 @@ from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.elementwise import divide, moving_average, root
 from optim_transforms._numerics.products import full
 from optim_transforms._optimizers.adam import scale_by_adam
-from optim_transforms._routing.find_matrices import Routing
+from optim_transforms._routing.tables import Routing
 
 _SIDES = ("left", "right")
 
@@ -60,7 +60,7 @@ def soap(
         weight_decay: λ, for the matrices only.
         every: The number of steps between two refreshes of the bases, each a QR factorization.
         max_side: A longer side of a matrix is not rotated, and has no buffers.
-        matrices: Overrides for `find_matrices`.
+        matrices: A table from `trace_matrices`, or overrides for `find_matrices`.
         layout: As for `find_matrices`.
         fallback: A complete optimizer for the other leaves. The default is Adam with the same
             rate, decays and eps, and no weight decay.
@@ -81,10 +81,11 @@ def soap(
     if fallback is None:
         fallback = optax.chain(scale_by_adam(*decays, eps), scale_by_rate(rate))
 
-    def blocks(found: Routing) -> list[Transformation]:
-        return [_scale_by_soap(found, *decays, eps, every, max_side), decay]
+    def on_matrices(found: Routing) -> Transformation:
+        direction = _scale_by_soap(found, *decays, eps, every, max_side)
+        return optax.chain(direction, decay, scale_by_rate(rate))
 
-    return matrix_optimizer(rate, blocks, fallback, matrices, layout)
+    return matrix_optimizer(rate, on_matrices, fallback, matrices, layout)
 
 
 def _scale_by_soap(

@@ -15,7 +15,7 @@ from optim_transforms._core import paths
 from optim_transforms._core.matrix import Matrix
 
 
-def check_fits(matrix: Matrix, name: str, shape: tuple[int, ...]) -> None:
+def check_fits(matrix: Matrix, name: str, shape: tuple[int, ...], argument: str) -> None:
     """Refuses a `matrix` that does not describe an array of `shape`."""
     axes, rank = matrix.inputs + matrix.outputs, len(shape)
     if outside := [axis for axis in axes if not -rank <= axis < rank]:
@@ -29,7 +29,7 @@ def check_fits(matrix: Matrix, name: str, shape: tuple[int, ...]) -> None:
         fault = f"its {outputs} outputs do not divide into {blocks} blocks"
     raise ValueError(
         f"{paths.label(name)} has shape {shape}, which does not fit {matrix}: {fault}. Correct "
-        "its entry in matrices=."
+        f"its entry in {argument}=."
     )
 
 

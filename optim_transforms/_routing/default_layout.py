@@ -3,23 +3,15 @@
 A leaf's side and axes are part of a saved state, so what these rules read must never change.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._routing import equinox_layers, names
 from optim_transforms._routing.kernel_axes import Kernels, Shape
 from optim_transforms._routing.names import Parts
+from optim_transforms._routing.tables import Reading
 
 IN_OUT, OUT_IN = Matrix(inputs=(0,), outputs=(1,)), Matrix(inputs=(1,), outputs=(0,))
-
-
-class Reading(NamedTuple):
-    """A leaf's axes, or `None` for the fallback, and the reason in a few words."""
-
-    matrix: Matrix | None
-    reason: str
-
-
 UNNAMED = Reading(IN_OUT, "rank 2, as (in, out)")
 
 

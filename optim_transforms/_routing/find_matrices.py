@@ -1,30 +1,21 @@
 """`find_matrices`: the user's overrides first, then names, module types and shapes."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 
 from optim_transforms._core import checks, dtypes, freezing, paths, patterns
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import PyTree
-from optim_transforms._routing import equinox_layers, names, warnings
-from optim_transforms._routing.axes import check_fits
-from optim_transforms._routing.default_layout import Reader, Reading
+from optim_transforms._routing import equinox_layers, names, tables, warnings
+from optim_transforms._routing.default_layout import Reader
 from optim_transforms._routing.maxtext_layout import MaxTextReader
 from optim_transforms._routing.pytorch_layout import PyTorchReader
-
-Routing: TypeAlias = Mapping[str, Matrix | None]
+from optim_transforms._routing.tables import Found, Routing
 
 _READERS = {None: Reader, "pytorch": PyTorchReader, "maxtext": MaxTextReader}
-
-
-class Found(dict[str, Matrix | None]):
-    """A routing, with what `explain` says of it."""
-
-    reasons: dict[str, str]
-    warnings: Callable[[], Iterator[str]]
 
 
 def find_matrices(
@@ -34,7 +25,7 @@ def find_matrices(
 
     Dense layers, convolutions and attention are matrices, also when stacked by `scan` or `vmap`.
     Embeddings, output heads, biases and gains are not. A head is known only by its name, such as
-    `head`, `lm_head`, `logits` or `classifier`: any other needs an override.
+    `head`, `lm_head`, `logits` or `classifier`: `trace_matrices` finds any other.
 
     Args:
         params: Parameters, or their shapes, from Flax, Equinox, Haiku or plain containers.
@@ -60,12 +51,12 @@ def finder(
     overrides: Routing | None, layout: str | None = None, *, by_role: bool = True
 ) -> Callable[[PyTree], Found]:
     """The function that routes a tree. Without `by_role` every leaf of rank 2 is a matrix."""
-    _check_overrides(overrides)
+    tables.check("matrices", overrides)
     checks.choice("layout", layout, _READERS)
     return lambda params: _find(params, overrides or {}, _reader(params, layout, by_role=by_role))
 
 
-def tables(params: PyTree) -> list[str]:
+def embeddings(params: PyTree) -> list[str]:
     """The names of the embeddings, the tables of positions and the learned tokens."""
     reader, leaves = _reader(params, "pytorch"), paths.named_leaves(params)
 
@@ -93,17 +84,12 @@ def _reader(params: PyTree, layout: str | None, *, by_role: bool = True) -> Read
 
 
 def _find(params: PyTree, overrides: Routing, reader: Reader) -> Found:
-    leaves = paths.named_leaves(params)
-    chosen = patterns.look_up("matrices", overrides, paths.every_name(params)) if leaves else {}
-    given, read, ambiguous = {}, {}, []
+    leaves, given = paths.named_leaves(params), tables.given("matrices", overrides, params)
+    read, ambiguous = {}, []
     for (name, leaf), parent in zip(leaves.items(), equinox_layers.parents(params), strict=True):
-        if not dtypes.is_floating(leaf):
-            given[name] = Reading(None, "not floating point")
-        elif name in chosen:
-            if matrix := chosen[name]:
-                check_fits(matrix, name, jnp.shape(leaf))
-            given[name] = Reading(matrix, "given in matrices=")
-        elif reading := reader.read(names.split(name), jnp.ndim(leaf), parent):
+        if name in given:
+            continue
+        if reading := reader.read(names.split(name), jnp.ndim(leaf), parent):
             read[name] = reading
         else:
             ambiguous.append(name)
@@ -113,17 +99,6 @@ def _find(params: PyTree, overrides: Routing, reader: Reader) -> Found:
     found = Found((name, readings[name].matrix) for name in leaves)
     found.reasons = {name: reading.reason for name, reading in readings.items()}
     found.warnings = lambda: itertools.chain(
-        warnings.warnings(reader, read), patterns.shadowed("matrices", overrides, leaves)
+        warnings.warnings(reader, read, given), patterns.shadowed("matrices", overrides, leaves)
     )
     return found
-
-
-def _check_overrides(overrides: Any) -> None:
-    if overrides is not None and not (
-        isinstance(overrides, Mapping)
-        and all(isinstance(k, str) and isinstance(v, Matrix | None) for k, v in overrides.items())
-    ):
-        raise ValueError(
-            "matrices must map glob patterns to a Matrix or None, such as {'output/*': None}, "
-            f"got {overrides!r}"
-        )

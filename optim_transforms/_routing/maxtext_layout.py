@@ -2,8 +2,9 @@
 
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._routing import names
-from optim_transforms._routing.default_layout import Reader, Reading
+from optim_transforms._routing.default_layout import Reader
 from optim_transforms._routing.names import Parts
+from optim_transforms._routing.tables import Reading
 
 FEED_FORWARD = {"wi", "wi_0", "wi_1", "wo"}
 _INTO_HEADS = {"query", "key", "value", "wq_b", "wkv_b", "qkv_proj"}

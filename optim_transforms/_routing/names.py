@@ -71,6 +71,13 @@ def is_head(parts: Parts, shared: int) -> bool:
     return False
 
 
+def may_be_no_layer(parts: Parts) -> bool:
+    """Whether a leaf of PyTorch's is no `weight`, or is that of a shared table or of many heads."""
+    module = _leaf(parts[:-1])
+    is_weight = not {"weight", "kernel", "proj", "w"}.isdisjoint(_leaf(parts))
+    return not is_weight or module == ["shared"] or module[-1:] == ["heads"]
+
+
 def is_convolution(parts: Parts) -> bool:
     """Whether the leaf's module calls itself a convolution."""
     module = _words(parts[-2]) if len(parts) > 1 else []

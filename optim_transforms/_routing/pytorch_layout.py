@@ -4,9 +4,10 @@ import functools
 
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._routing import names
-from optim_transforms._routing.default_layout import OUT_IN, Reader, Reading
+from optim_transforms._routing.default_layout import OUT_IN, Reader
 from optim_transforms._routing.kernel_axes import WIDEST_WINDOW, Shape
 from optim_transforms._routing.names import Parts
+from optim_transforms._routing.tables import Reading
 
 # What a task's class, DDP, PEFT or `torch.compile` puts in front of the model's own names.
 _WRAPPERS = {"params", "model", "module", "base_model", "_orig_mod"}

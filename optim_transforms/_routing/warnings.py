@@ -4,22 +4,23 @@ import collections
 from collections.abc import Iterator, Mapping
 
 from optim_transforms._core import paths
-from optim_transforms._routing import maxtext_layout, names
-from optim_transforms._routing.default_layout import UNNAMED, Reader, Reading
+from optim_transforms._routing import axes, maxtext_layout, names, tables
+from optim_transforms._routing.default_layout import UNNAMED, Reader
 from optim_transforms._routing.kernel_axes import Shape
+from optim_transforms._routing.maxtext_layout import MaxTextReader
 from optim_transforms._routing.names import Parts
+from optim_transforms._routing.pytorch_layout import PyTorchReader
+from optim_transforms._routing.tables import Reading
 
 _AXES = "Matrix(inputs=(..), outputs=(..))"
+_TRACE = "trace_matrices(model, params, *inputs) reads the axes from the model itself."
 
 
 def ambiguity(reader: Reader, ambiguous: list[str]) -> str:
     """The error for leaves that `reader` cannot read."""
     shapes = {name: reader.shapes[names.split(name)] for name in ambiguous}
     listing = "".join(f"\n  {paths.label(name)} has shape {shapes[name]}" for name in shapes)
-    remedy = (
-        f"Give each an entry in matrices=: None for the fallback, or {_AXES} with all of one "
-        "layer's input axes and all of its output axes. The other axes are a stack of layers."
-    )
+    remedy = f"Give each an entry in matrices=: {tables.HOW_TO_OVERRIDE}"
     every = list(map(names.split, ambiguous))
     experts = [n for n in shapes if names.is_expert(names.split(n)) and len(shapes[n]) == 3]
     if type(reader) is Reader and any(parts[-1] == "weight" for parts in every):
@@ -28,22 +29,87 @@ def ambiguity(reader: Reader, ambiguous: list[str]) -> str:
         )
     elif type(reader) is Reader and any(_looks_like_maxtext(reader, parts) for parts in every):
         remedy = f"If the tree is MaxText's, pass layout='maxtext'. If not:\n{remedy}"
-    elif type(reader) is Reader and experts:
-        entries = ", ".join(f"{name!r}: Matrix(inputs=(1,), outputs=(2,))" for name in experts)
-        remedy += f" For (experts, inputs, outputs), that is matrices={{{entries}}}."
-    return f"The axes of these parameters are ambiguous:{listing}\n{remedy}"
+    elif experts:
+        orders = [("inputs, outputs", 1, 2), ("outputs, inputs", 2, 1)]
+        for order, inputs, outputs in orders[:: -1 if isinstance(reader, PyTorchReader) else 1]:
+            matrix = f"Matrix(inputs=({inputs},), outputs=({outputs},))"
+            entries = ", ".join(f"{name!r}: {matrix}" for name in experts)
+            remedy += f"\nIf they are (experts, {order}), that is matrices={{{entries}}}."
+    return (
+        f"The axes of these parameters are ambiguous:{listing}\n{_TRACE} Pass its result as "
+        f"matrices=, or do it by hand. {remedy}"
+    )
 
 
-def warnings(reader: Reader, readings: Mapping[str, Reading]) -> Iterator[str]:
-    """A line for each kind of doubt about the leaves that `reader` has read."""
+def warnings(
+    reader: Reader, read: Mapping[str, Reading], given: Mapping[str, Reading]
+) -> Iterator[str]:
+    """A line for each kind of doubt about the leaves that `reader` has read, or that were given."""
     doubtful = collections.defaultdict(list)
-    is_transposed = _may_be_pytorch(reader)
-    for name, reading in readings.items():
+    is_transposed, stacks = _may_be_pytorch(reader), _stacks(reader)
+    for name, reading in read.items():
         parts = names.split(name)
-        if doubt := _doubt(reader, parts, reading, is_transposed=is_transposed):
+        doubts = [_doubt(reader, parts, reading, is_transposed=is_transposed)]
+        if reading.matrix and reader.by_role:
+            doubts.append(_doubt_of_role(reader, parts, stacks))
+        for doubt in filter(None, doubts):
             doubtful[doubt].append(name)
+    if heads := _possible_heads(reader, read, given):
+        doubtful["No leaf is named as a head, so the output layer may be among these."] = heads
     for doubt, found in doubtful.items():
-        yield f"Warning: check the routing of {paths.some(found, 3)}. {doubt}"
+        yield f"Warning: check the routing of {paths.some(found, 3)}. {doubt} {_TRACE}"
+    unused = [name for name, reading in given.items() if reading == tables.UNUSED]
+    if unused:
+        yield (
+            f"Warning: the function that trace_matrices read does not use {paths.some(unused, 3)}, "
+            "so the fallback takes it. Trace the whole model, or give it an entry in overrides=."
+        )
+
+
+def _possible_heads(
+    reader: Reader, read: Mapping[str, Reading], given: Mapping[str, Reading]
+) -> list[str]:
+    """The matrices among which an output layer may be hiding, last first."""
+    shapes = {parts: shape for parts, shape in reader.shapes.items() if len(shape) > 1}
+    set_aside = (names.split(name) in shapes for name, each in given.items() if not each.matrix)
+    if not reader.by_role or any(set_aside) or any(map(reader.is_head, shapes)):
+        return []
+    outputs = {
+        name: axes.sides(reading.matrix, shapes[names.split(name)])[1]
+        for name, reading in reversed([*read.items()])
+        if reading.matrix
+    }
+    # With a table, the head may be tied to it. One that is not has an output for each row.
+    rows = {shape[0] for parts, shape in shapes.items() if reader.is_table(parts)}
+    if not rows and (len(outputs) > 1 or any(names.is_dense(names.split(n)) for n in outputs)):
+        return list(outputs)
+    widths = {shape[-1] for parts, shape in shapes.items() if reader.is_table(parts)}
+    return [name for name, count in outputs.items() if count == 1 or count in rows - widths]
+
+
+def _stacks(reader: Reader) -> set[Parts]:
+    """The modules whose leaves all have the same number of layers, and include a matrix's stack."""
+    axis = 1 if isinstance(reader, MaxTextReader) else 0
+    members = collections.defaultdict(list)
+    for parts, shape in reader.shapes.items():
+        for depth in range(len(parts)):
+            members[parts[:depth]].append(shape)
+    return {
+        scope
+        for scope, shapes in members.items()
+        if len({shape[axis : axis + 1] for shape in shapes}) == 1 and max(map(len, shapes)) > 2
+    }
+
+
+def _doubt_of_role(reader: Reader, parts: Parts, stacks: set[Parts]) -> str | None:
+    """Why a leaf that is read as a matrix may be none."""
+    if len(reader.shapes[parts]) != 2:
+        return None
+    if any(parts[:depth] in stacks for depth in range(len(parts))):
+        return "It lies in a stack of layers, so it may be a vector for each layer, and no matrix."
+    if isinstance(reader, PyTorchReader) and names.may_be_no_layer(parts):
+        return "It is read as a hidden layer, but its name suggests a table, a head or a gain."
+    return None
 
 
 def _doubt(reader: Reader, parts: Parts, reading: Reading, *, is_transposed: bool) -> str | None:
@@ -61,7 +127,7 @@ def _doubt(reader: Reader, parts: Parts, reading: Reading, *, is_transposed: boo
             "{v.path: v.value for v in model.trainable_variables} does in Keras, or give the "
             "table and the head None in matrices=."
         )
-    if type(reader) is Reader and reading is UNNAMED and parts[-1] == "weight" and is_transposed:
+    if type(reader) is Reader and reading is UNNAMED and "weight" in parts[-2:] and is_transposed:
         return (
             "A weight is read as (in, out), but PyTorch stores (out, in), and has other names for "
             "its heads. If the tree comes from there, pass layout='pytorch'."
@@ -71,6 +137,10 @@ def _doubt(reader: Reader, parts: Parts, reading: Reading, *, is_transposed: boo
             "Axis 0 is read as a stack of layers, but the kernels of this module differ in it. If "
             "the tree is MaxText's, pass layout='maxtext'."
         )
+    query = reader.shapes.get((*parts[:-2], "query", "kernel"), ())
+    is_out = parts[-2:] == ("out", "kernel") and (len(shape), len(query)) == (3, 4)
+    if isinstance(reader, MaxTextReader) and is_out:
+        return "It is read as one matrix, but its query is scanned, so axis 1 may be the layers."
     is_guessed = parts[-1] in ("kernel", "w") and not reader.kernels.bias(parts)
     window = tuple(shape[axis] for axis in matrix.inputs[:-1])
     is_guessed = is_guessed and not reader.kernels.in_attention(parts) and len(window) > 1

@@ -87,7 +87,7 @@ def layer_decay(
         powers = _stacked_powers({name: shapes[name] for name in found}, axis)
         depth = next(iter(powers.values())).size
     if embeddings is None:
-        tables = set(find_matrices.tables(params))
+        tables = set(find_matrices.embeddings(params))
     else:
         tables = matched("embeddings", as_tuple("embeddings", embeddings), named)
     # A table that is named on purpose may lie under the pattern of the layers.

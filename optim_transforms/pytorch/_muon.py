@@ -16,7 +16,8 @@ from optim_transforms._engine.optimizer import make_optimizer
 from optim_transforms._optimizers.muon import scaling
 from optim_transforms._optimizers.muon.coefficients import as_table
 from optim_transforms._optimizers.muon.orthogonalize import orthogonalize_routed
-from optim_transforms._routing.find_matrices import Routing, finder
+from optim_transforms._routing.find_matrices import finder
+from optim_transforms._routing.tables import Routing
 from optim_transforms.pytorch._blocks import labelled
 
 _SCALINGS = {None: "width", "original": "width", "match_rms_adamw": "match_adamw"}
@@ -57,7 +58,8 @@ def muon(
         ns_steps: The number of iterations.
         adjust_lr_fn: `None` or `"original"` scales a step by √max(1, outputs/inputs), and
             `"match_rms_adamw"` by 0.2 √max(inputs, outputs).
-        matrices: Overrides for `find_matrices`. PyTorch has no such argument.
+        matrices: A table from `trace_matrices`, or overrides for `find_matrices`. PyTorch has
+            no such argument.
         layout: As for `find_matrices`. PyTorch has no such argument.
         foreach: Ignored. It picks an implementation in PyTorch.
         fused: Ignored.

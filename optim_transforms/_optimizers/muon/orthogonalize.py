@@ -15,7 +15,8 @@ from optim_transforms._engine import introspection, leaves, protocol
 from optim_transforms._optimizers.muon import sharding
 from optim_transforms._optimizers.muon.coefficients import Coefficients, checked
 from optim_transforms._optimizers.muon.polar_factor import Polar
-from optim_transforms._routing.find_matrices import Routing, finder
+from optim_transforms._routing.find_matrices import finder
+from optim_transforms._routing.tables import Routing
 
 
 def orthogonalize(
@@ -35,7 +36,7 @@ def orthogonalize(
         coefficients: One row (a, b, c) for each iteration, such as `polar_express()`. The default
             is five rows of (3.4445, -4.7750, 2.0315), which send [0.01, 1] to [0.68, 1.14].
             `zolotarev()` replaces the iteration with a rational function.
-        matrices: Overrides for `find_matrices`.
+        matrices: A table from `trace_matrices`, or overrides for `find_matrices`.
         layout: As for `find_matrices`.
         matmul_dtype: The format to which the operands of the large products are rounded: float32,
             float16 or bfloat16. Sums stay float32. The default is float32 on a CPU, float16 on a

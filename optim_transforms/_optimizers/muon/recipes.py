@@ -14,11 +14,16 @@ from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
 from optim_transforms._optimizers.adam import scale_by_adam
-from optim_transforms._optimizers.muon import scaling
 from optim_transforms._optimizers.muon.coefficients import checked
+from optim_transforms._optimizers.muon.hold_idle import chain_holding_idle
 from optim_transforms._optimizers.muon.orthogonalize import orthogonalize_routed
-from optim_transforms._optimizers.muon.scaling import checked_scaling, scale_by_shape
-from optim_transforms._routing.find_matrices import Routing
+from optim_transforms._optimizers.muon.scaling import (
+    checked_scaling,
+    scale_by_shape,
+    scale_to_rms,
+    second_moment_by_neuron,
+)
+from optim_transforms._routing.tables import Routing
 
 
 def muon(
@@ -35,11 +40,13 @@ def muon(
     cautious: bool = False,
     layout: str | None = None,
     matmul_dtype: DType | None = None,
+    hold_idle: bool = False,
 ) -> Transformation:
     """Muon: momentum, orthogonalized, for the hidden matrices; another optimizer for the rest.
 
     M ← βM + (1-β) G; N = βM + (1-β) G; W ← W - η (s·NS(N) + λW), where NS is `orthogonalize`
-    (Jordan et al., 2024). Pass it the whole model: `find_matrices` picks the matrices.
+    (Jordan et al., 2024). Pass it the whole model, and the table of `trace_matrices`. Without
+    one, `find_matrices` picks the matrices by their names.
 
     Args:
         learning_rate: η.
@@ -50,13 +57,15 @@ def muon(
             over. `"width"` sets s = √max(1, outputs/inputs), as Jordan does. A function
             `scaling(inputs, outputs)` gives s itself.
         coefficients: As for `orthogonalize`. `zolotarev()` is the fastest on a CPU.
-        matrices: Overrides for `find_matrices`.
+        matrices: A table from `trace_matrices`, or overrides for `find_matrices`.
         fallback: A complete optimizer for the other leaves. The default is Adam with the same
             rate, b1 0.9, b2 0.95 and no decay.
         mu_dtype: The dtype of M, and of the default fallback's first moment.
         cautious: Decay only the entries that the step shrinks anyway, as `add_decayed_weights` can.
         layout: `"pytorch"` or `"maxtext"`, if the tree has that framework's names and axes.
         matmul_dtype: As for `orthogonalize`. By default a GPU or TPU multiplies in 16 bits.
+        hold_idle: A matrix whose gradient is exactly zero, such as an expert with no tokens, gets
+            only its weight decay in that step. Its buffers go on as usual.
 
     Examples:
         >>> params = {"kernel": jnp.zeros((25, 25)), "bias": jnp.zeros(25)}
@@ -74,6 +83,7 @@ def muon(
         decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
         matmul_dtype=matmul_dtype,
+        hold_idle=hold_idle,
         matrices=matrices,
         layout=layout,
         fallback=_fallback(fallback, learning_rate, mu_dtype),
@@ -96,11 +106,14 @@ def adamuon(
     cautious: bool = False,
     layout: str | None = None,
     matmul_dtype: DType | None = None,
+    hold_idle: bool = False,
+    scaling: str | Callable[[int, int], float] = "match_adamw",
 ) -> Transformation:
     """AdaMuon: `muon` with a second moment for each entry of the orthogonalized update.
 
-    O = NS(sign(N)); V ← βV + (1-β) O²; the direction is O/(√V + ε), scaled to an RMS of 0.2 in
-    each matrix (arXiv 2507.11005). The other arguments are those of `muon`.
+    O = NS(sign(N)); V ← βV + (1-β) O²; the direction is O/(√V + ε), scaled in each matrix to an
+    RMS of s/√max(inputs, outputs), which is 0.2 by default (arXiv 2507.11005). The other
+    arguments are those of `muon`.
 
     Args:
         sign: Without it, O = NS(N).
@@ -114,6 +127,7 @@ def adamuon(
          [-0.2  0.2]]
     """
     checks.flags(sign=sign)
+    factor = checked_scaling(scaling)
     decay = setting("momentum", momentum, DECAY)
     nu = second_moment(decay, dtype=checks.buffer_dtype("nu_dtype", nu_dtype))
     by_entry = divide_by_root(optax.identity(), nu, eps=eps)
@@ -122,10 +136,11 @@ def adamuon(
         optax.chain(
             _momentum(decay, nesterov, mu_dtype), scale_by_sign() if sign else optax.identity()
         ),
-        lambda found: [by_entry, scaling.scale_to_adam_rms(found)],
+        lambda found: [by_entry, scale_to_rms(found, factor)],
         decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
         matmul_dtype=matmul_dtype,
+        hold_idle=hold_idle,
         matrices=matrices,
         layout=layout,
         fallback=_fallback(fallback, learning_rate, mu_dtype, nu_dtype),
@@ -147,11 +162,14 @@ def normuon(
     cautious: bool = False,
     layout: str | None = None,
     matmul_dtype: DType | None = None,
+    hold_idle: bool = False,
+    scaling: str | Callable[[int, int], float] = "match_adamw",
 ) -> Transformation:
     """NorMuon: `muon` with one second moment for each output neuron, at almost no extra memory.
 
-    O = NS(N); v ← β₂v + (1-β₂) mean(O²); the direction is O/(√v + ε), scaled to an RMS of 0.2 in
-    each matrix (arXiv 2510.05491). The other arguments are those of `muon`.
+    O = NS(N); v ← β₂v + (1-β₂) mean(O²); the direction is O/(√v + ε), scaled in each matrix to an
+    RMS of s/√max(inputs, outputs), which is 0.2 by default (arXiv 2510.05491). The other
+    arguments are those of `muon`.
 
     Args:
         b2: β₂, in [0, 1).
@@ -161,13 +179,14 @@ def normuon(
         >>> print(ot.explain(ot.normuon(1e-3), jnp.zeros((8, 3))).rows[0].bytes)  # mu and nu
         108
     """
+    factor = checked_scaling(scaling)
     decay, eps = setting("b2", b2, DECAY), setting("eps", eps)
 
     def by_neuron(found: Routing) -> list[Transformation]:
-        nu = scaling.second_moment_by_neuron(found, decay)
+        nu = second_moment_by_neuron(found, decay)
         return [
             divide_by_root(optax.identity(), nu, eps=eps),
-            scaling.scale_to_adam_rms(found),
+            scale_to_rms(found, factor),
         ]
 
     return _muon_family(
@@ -177,6 +196,7 @@ def normuon(
         decay=add_decayed_weights(weight_decay, cautious=cautious),
         coefficients=coefficients,
         matmul_dtype=matmul_dtype,
+        hold_idle=hold_idle,
         matrices=matrices,
         layout=layout,
         fallback=_fallback(fallback, learning_rate, mu_dtype),
@@ -191,22 +211,23 @@ def _muon_family(
     decay: Transformation,
     coefficients: Any,
     matmul_dtype: DType | None,
+    hold_idle: bool,
     matrices: Routing | None,
     layout: str | None,
     fallback: AnyTransformation,
 ) -> Transformation:
     rate, function = setting("learning_rate", learning_rate), checked("coefficients", coefficients)
     dtype = checks.matmul_dtype(matmul_dtype)
+    checks.flags(hold_idle=hold_idle)
 
-    def blocks(found: Routing) -> list[AnyTransformation]:
-        return [
-            before,
-            orthogonalize_routed(lambda _: found, function, dtype),
-            *after(found),
-            decay,
-        ]
+    def on_matrices(found: Routing) -> Transformation:
+        direction = [before, orthogonalize_routed(lambda _: found, function, dtype), *after(found)]
+        rest = [decay, scale_by_rate(rate)]
+        if hold_idle:
+            return chain_holding_idle(found, direction, rest)
+        return optax.chain(*direction, *rest)
 
-    return matrix_optimizer(rate, blocks, fallback, matrices, layout)
+    return matrix_optimizer(rate, on_matrices, fallback, matrices, layout)
 
 
 def _momentum(decay: ScalarOrSchedule, nesterov: bool, mu_dtype: DType | None) -> Transformation:

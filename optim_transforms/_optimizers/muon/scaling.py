@@ -20,7 +20,7 @@ from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Shape, Store
 from optim_transforms._numerics import elementwise
 from optim_transforms._routing import axes
-from optim_transforms._routing.find_matrices import Routing
+from optim_transforms._routing.tables import Routing
 
 # Adam's updates have about this RMS, so its rate and weight decay carry over.
 _ADAM_RMS = 0.2
@@ -40,38 +40,32 @@ def checked_scaling(scaling: Any) -> Callable[[int, int], Scalar]:
 
 def scale_by_shape(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
     """Multiplies each matrix by `factor(inputs, outputs)`."""
-
-    def scale(x: jax.Array, matrix: Matrix) -> jax.Array:
-        if not x.size:
-            return x
-        if not axes.is_uneven(matrix):
-            return cast(factor(*axes.sides(matrix, x.shape)), x.dtype) * x
-        inputs = math.prod(x.shape[axis] for axis in matrix.inputs)
-        outputs = {axis % x.ndim for axis in matrix.outputs}
-        ones = jnp.ones([n if axis in outputs else 1 for axis, n in enumerate(x.shape)], x.dtype)
-        return x * axes.map_stacks(
-            lambda stack: cast(factor(inputs, stack.shape[-1]), x.dtype) * stack, ones, matrix
-        )
-
-    return build(Declaration(scale, routing=lambda _: found))
+    return build(Declaration(lambda x, matrix: _scaled(x, matrix, factor), routing=lambda _: found))
 
 
-def scale_to_adam_rms(found: Routing) -> Transformation:
-    """Scales each matrix to the usual RMS of Adam's updates."""
+def scale_to_rms(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
+    """Scales each matrix to the RMS that an orthogonal one has after `scale_by_shape`."""
+
+    def rms(inputs: int, outputs: int) -> Scalar:
+        return factor(inputs, outputs) / math.sqrt(max(inputs, outputs))
 
     def rescale(x: jax.Array, matrix: Matrix) -> jax.Array:
-        by_neuron = _mean_square(x, matrix.inputs)
-        if matrix.blocks == 1 or not x.size:
-            mean_square = _mean(by_neuron, matrix.outputs)
-        else:
-            mean_square = axes.map_stacks(
-                lambda stack: jnp.broadcast_to(_mean(stack, (-1,)), stack.shape),
-                sharding.replicated(by_neuron),
-                matrix,
-            )
-        return _ADAM_RMS * elementwise.divide(x, elementwise.root(mean_square))
+        mean_square = mean_of_each_matrix(elementwise.abs_square(x), matrix)
+        return _scaled(elementwise.divide(x, elementwise.root(mean_square)), matrix, rms)
 
     return build(Declaration(rescale, routing=lambda _: found))
+
+
+def mean_of_each_matrix(x: jax.Array, matrix: Matrix) -> jax.Array:
+    """The means, in an array that broadcasts to `x`."""
+    by_neuron = _mean(x, matrix.inputs)
+    if matrix.blocks == 1 or not x.size:
+        return _mean(by_neuron, matrix.outputs)
+    return axes.map_stacks(
+        lambda stack: jnp.broadcast_to(_mean(stack, (-1,)), stack.shape),
+        sharding.replicated(by_neuron),
+        matrix,
+    )
 
 
 def second_moment_by_neuron(found: Routing, decay: Setting) -> Transformation:
@@ -82,7 +76,7 @@ def second_moment_by_neuron(found: Routing, decay: Setting) -> Transformation:
         return tuple(1 if axis in inputs else length for axis, length in enumerate(leaf))
 
     def average(x: jax.Array, nu: jax.Array, decay: Scalar, matrix: Matrix, store: Store) -> Any:
-        rms = elementwise.root(_mean_square(x, matrix.inputs))
+        rms = elementwise.root(_mean(elementwise.abs_square(x), matrix.inputs))
         square = elementwise.bounded_square(rms, nu.dtype)
         nu = store("nu", elementwise.moving_average(nu, square, decay))
         return sharding.like(jnp.broadcast_to(nu, x.shape), x)
@@ -93,8 +87,17 @@ def second_moment_by_neuron(found: Routing, decay: Setting) -> Transformation:
     )
 
 
-def _mean_square(x: jax.Array, along: tuple[int, ...]) -> jax.Array:
-    return _mean(elementwise.abs_square(x), along)
+def _scaled(x: jax.Array, matrix: Matrix, factor: Callable[[int, int], Any]) -> jax.Array:
+    if not x.size:
+        return x
+    if not axes.is_uneven(matrix):
+        return cast(factor(*axes.sides(matrix, x.shape)), x.dtype) * x
+    inputs = math.prod(x.shape[axis] for axis in matrix.inputs)
+    outputs = {axis % x.ndim for axis in matrix.outputs}
+    ones = jnp.ones([n if axis in outputs else 1 for axis, n in enumerate(x.shape)], x.dtype)
+    return x * axes.map_stacks(
+        lambda stack: cast(factor(inputs, stack.shape[-1]), x.dtype) * stack, ones, matrix
+    )
 
 
 def _mean(x: jax.Array, along: tuple[int, ...]) -> jax.Array:

@@ -1,0 +1,41 @@
+"""Keeps a matrix that gets no gradient from going on in the direction of its momentum."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optim_transforms._core import paths
+from optim_transforms._core.matrix import Matrix
+from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
+from optim_transforms._engine import leaves, sharding
+from optim_transforms._optimizers.muon.scaling import mean_of_each_matrix
+from optim_transforms._routing.tables import Routing
+
+
+def chain_holding_idle(
+    found: Routing, direction: Sequence[AnyTransformation], rest: Sequence[AnyTransformation]
+) -> Transformation:
+    """`optax.chain(*direction, *rest)`, where an idle matrix enters `rest` as zeros."""
+    first, second, cut = optax.chain(*direction), optax.chain(*rest), len(direction)
+
+    def update(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        steps, before = first.update(gradients, state[:cut], params, **extra)
+        given, hold = (
+            paths.named_leaves(gradients),
+            leaves.traced_once_per_shape(_held, static_argnums=2),
+        )
+        held = {n: hold(x, given[n], found[n]) for n, x in paths.named_leaves(steps).items()}
+        steps, after = second.update(
+            paths.replace_leaves(steps, held), state[cut:], params, **extra
+        )
+        return steps, before + after
+
+    return optax.chain(*direction, *rest)._replace(update=update)
+
+
+def _held(step: jax.Array, gradient: jax.Array, matrix: Matrix) -> jax.Array:
+    is_idle = mean_of_each_matrix((gradient != 0).astype(jnp.float32), matrix) == 0
+    return jnp.where(sharding.like(jnp.broadcast_to(is_idle, step.shape), step), 0, step)
