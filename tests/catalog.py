@@ -120,6 +120,7 @@ OPTIMIZERS = {
     "muon-zolotarev": Row(
         ot.muon, MUON, {"coefficients": ot.zolotarev(), "cautious": True}, "adaptive global"
     ),
+    "muon-hold_idle": Row(ot.muon, MUON, {"hold_idle": True}, "adaptive global"),
     "adamuon": Row(ot.adamuon, MUON | {"eps": 1e-3}, {}, "adaptive global"),
     "normuon": Row(ot.normuon, MUON | {"b2": 0.9, "eps": 1e-3}, {}, "adaptive global"),
     "natural_gradient": Row(
@@ -246,6 +247,7 @@ WRAPPERS = {
         RATE | {"factor": 0.5, "max_norm": 2.0},
         traits="global",
     ),
+    "for_nnx": Row(lambda **s: ot.for_nnx(ot.adamw(**s)), RATE),
     "grouped-late": Row(lambda **s: ot.grouped(ot.adamw(**s), starts={"*": 1}), RATE),
 }
 

@@ -193,8 +193,10 @@ def _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction, cau
         yield x
 
 
-def _adam_rms(x):
-    return 0.2 * np.sqrt(x.size) * x / np.linalg.norm(x)
+def _to_rms(x, width):
+    inputs, outputs = x.shape
+    rms = np.sqrt(max(1, outputs / inputs) / max(inputs, outputs)) if width else 0.2
+    return rms * np.sqrt(x.size) * x / np.linalg.norm(x)
 
 
 def muon(
@@ -228,6 +230,7 @@ def adamuon(
     sign=True,
     eps=1e-8,
     cautious=False,
+    width=False,
 ):
     v = 0
 
@@ -235,13 +238,22 @@ def adamuon(
         nonlocal v
         o = newton_schulz(np.sign(n) if sign else n)
         v = at(momentum, t) * v + (1 - at(momentum, t)) * square(o)
-        return _adam_rms(o / (np.sqrt(v) + at(eps, t)))
+        return _to_rms(o / (np.sqrt(v) + at(eps, t)), width)
 
     return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction, cautious)
 
 
 def normuon(
-    x, grad, rate, momentum=0.95, nesterov=True, weight_decay=0.0, b2=0.95, eps=1e-8, cautious=False
+    x,
+    grad,
+    rate,
+    momentum=0.95,
+    nesterov=True,
+    weight_decay=0.0,
+    b2=0.95,
+    eps=1e-8,
+    cautious=False,
+    width=False,
 ):
     v = 0
 
@@ -249,7 +261,7 @@ def normuon(
         nonlocal v
         o = newton_schulz(n)
         v = at(b2, t) * v + (1 - at(b2, t)) * square(o).mean(axis=0)
-        return _adam_rms(o / (np.sqrt(v) + at(eps, t)))
+        return _to_rms(o / (np.sqrt(v) + at(eps, t)), width)
 
     return _muon_family(x, grad, rate, momentum, nesterov, weight_decay, direction, cautious)
 

@@ -96,6 +96,8 @@ CASES = {
         ref.muon,
         {"width": True, "weight_decay": 0.5, "cautious": True},
     ),
+    "adamuon width": (lambda rate: ot.adamuon(rate, scaling="width"), ref.adamuon, {"width": True}),
+    "normuon width": (lambda rate: ot.normuon(rate, scaling="width"), ref.normuon, {"width": True}),
     "adamuon cautious": same(ot.adamuon, ref.adamuon, weight_decay=0.5, cautious=True),
     "normuon cautious": same(ot.normuon, ref.normuon, weight_decay=0.5, cautious=True),
     "adamuon": same(ot.adamuon, ref.adamuon, weight_decay=0.1),
@@ -145,7 +147,7 @@ class TestFormulas(chex.TestCase):
             np.testing.assert_allclose(x, expected[t], rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", ["muon", "muon width", "adamuon", "normuon"])
+@pytest.mark.parametrize("name", ["muon", "muon width", "adamuon", "normuon", "normuon width"])
 @pytest.mark.parametrize("shape", [(9, 4), (4, 4)])
 def test_muon_on_other_shapes(x64, name, shape):
     arguments = name, np.asarray(normal(0, *shape, dtype=np.float64)), gradients(shape), 0.01

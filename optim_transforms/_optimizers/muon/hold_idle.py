@@ -23,14 +23,11 @@ def chain_holding_idle(
 
     def update(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         steps, before = first.update(gradients, state[:cut], params, **extra)
-        given, hold = (
-            paths.named_leaves(gradients),
-            leaves.traced_once_per_shape(_held, static_argnums=2),
-        )
-        held = {n: hold(x, given[n], found[n]) for n, x in paths.named_leaves(steps).items()}
-        steps, after = second.update(
-            paths.replace_leaves(steps, held), state[cut:], params, **extra
-        )
+        hold = leaves.traced_once_per_shape(_held, static_argnums=2)
+        own, given = paths.named_leaves(steps), paths.named_leaves(gradients)
+        held = {name: hold(own[name], gradient, found[name]) for name, gradient in given.items()}
+        steps = paths.replace_leaves(steps, held)
+        steps, after = second.update(steps, state[cut:], params, **extra)
         return steps, before + after
 
     return optax.chain(*direction, *rest)._replace(update=update)

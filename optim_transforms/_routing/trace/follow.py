@@ -78,6 +78,7 @@ class Follower:
             or (operation.name == "gather" and len(operation.inputs[1].shape) > 1)
         ]
         given = set(flow.arguments) - set(leaves)
+        self._varying = dataflow.downstream(flow.arguments)
         self._data = dataflow.downstream([*given, *flow.constants, *results])
         self._one_hot = self._data & dataflow.downstream(
             [operation.outputs[0] for operation in flow.operations if operation.name == "eq"],
@@ -161,13 +162,20 @@ class Follower:
             gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
             part = _without(part, gone).broadcast(result.shape, numbers.offset_dims)
             starts = dict.fromkeys(numbers.start_index_map, result)
+            in_place = {*range(len(result.shape))} - {*numbers.offset_dims} == {*gone}
+            if in_place and len(gone) == 1 and self._varying.isdisjoint(indices):
+                # Fixed rows: a weight that is permuted or strided, or else a table of positions.
+                yield Kind.LOOKUP
+                picks = view.picks | {(operation.order, ())}
+                yield result, view.sliced(result.shape)._replace(picks=picks)
+                return
         # A fixed index, or a loop's counter, only slices.
         looked_up = [at for at, start in starts.items() if sizes[at] == 1 and start in self._data]
         if looked_up and (operand not in self._data or view.holds_matrix):
             yield Kind.LOOKUP
-            picks = {(operation.order, view.axes[at]) for at in looked_up}
+            picks = view.picks | {(operation.order, view.axes[at]) for at in looked_up}
             if part.holds_matrix:
-                yield result, part._replace(picks=view.picks | picks)
+                yield result, part._replace(picks=picks)
         else:
             yield result, part
 

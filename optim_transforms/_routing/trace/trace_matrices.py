@@ -104,7 +104,7 @@ def _layers(
     def flat(own: list[Any], rest: dict[int, Any]) -> list[Any]:
         result = function(
             paths.replace_leaves(params, dict(zip(arrays, own, strict=True))),
-            *structure.unflatten(rest.get(at, leaf) for at, leaf in enumerate(others)),
+            *jax.tree.unflatten(structure, [rest.get(at, x) for at, x in enumerate(others)]),
         )
         return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
 
