@@ -99,8 +99,14 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
                 "optax.clip_by_global_norm, adamw": _jax(
                     optax.chain(optax.clip_by_global_norm(1e3), inner), adamw
                 ),
+                "guarded, max_norm": _jax(ot.guarded(inner, max_norm=1e3), adamw),
+                "optax.apply_if_finite, clip, adamw": _jax(
+                    optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1e3), inner), 5),
+                    adamw,
+                ),
                 "averaged": _jax(ot.averaged(inner, 0.99), adamw),
                 "monitored": _jax(ot.monitored(inner), adamw),
+                "monitored, per_leaf": _jax(ot.monitored(inner, per_leaf=True), adamw),
             },
         ),
         "bfloat16": (

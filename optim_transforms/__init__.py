@@ -14,6 +14,7 @@ __all__ = [
     "Matrix",
     "OptimizerState",
     "Quantized",
+    "abstract_state",
     "accumulate",
     "actual_params",
     "adafactor",
@@ -34,6 +35,7 @@ __all__ = [
     "for_nnx",
     "gauss_newton",
     "grouped",
+    "guarded",
     "heavy_ball",
     "lamb",
     "langevin",
@@ -56,6 +58,7 @@ __all__ = [
     "normuon",
     "orthogonalize",
     "parallel",
+    "placed",
     "polar_express",
     "pytorch",
     "rmsprop",
@@ -75,6 +78,7 @@ __all__ = [
     "sum_of_squares",
     "trace_matrices",
     "transfer_state",
+    "warmup_stable_decay",
     "zolotarev",
 ]
 

@@ -19,9 +19,11 @@ from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.states import OptimizerState, Quantized
 from optim_transforms._engine.declaration import Buffer
 from optim_transforms._engine.optimizer import make_optimizer
+from optim_transforms._inspect.abstract_state import abstract_state
 from optim_transforms._inspect.actual_params import actual_params
 from optim_transforms._inspect.explain import explain
 from optim_transforms._inspect.explanation import Explanation
+from optim_transforms._inspect.metrics import metrics
 from optim_transforms._optimizers.adafactor import adafactor
 from optim_transforms._optimizers.adagrad import adagrad, scale_by_rss
 from optim_transforms._optimizers.adam import adam, adamw, nadam, scale_by_adam
@@ -44,13 +46,15 @@ from optim_transforms._optimizers.sgd import heavy_ball, nesterov, sgd, sign_sgd
 from optim_transforms._optimizers.soap import soap
 from optim_transforms._routing.find_matrices import find_matrices
 from optim_transforms._routing.trace.trace_matrices import trace_matrices
-from optim_transforms._schedules import momentum_at_constant_friction
+from optim_transforms._schedules import momentum_at_constant_friction, warmup_stable_decay
 from optim_transforms._transfer.transfer_state import transfer_state
 from optim_transforms._wrappers.accumulate import accumulate
 from optim_transforms._wrappers.averaged import averaged, averaged_params
 from optim_transforms._wrappers.compensated import compensated
 from optim_transforms._wrappers.for_nnx import for_nnx
 from optim_transforms._wrappers.grouped import grouped
-from optim_transforms._wrappers.monitored import metrics, monitored
+from optim_transforms._wrappers.guarded import guarded
+from optim_transforms._wrappers.monitored import monitored
+from optim_transforms._wrappers.placed import placed
 from optim_transforms._wrappers.selection import layer_decay, matching
 from optim_transforms._wrappers.stochastically_rounded import stochastically_rounded

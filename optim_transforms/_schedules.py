@@ -1,13 +1,60 @@
-"""A schedule for the momentum that follows the schedule of the rate."""
+"""Schedules for the learning rate and for the momentum."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._core.settings import DECAY, POSITIVE, Time, cast, setting
-from optim_transforms._core.types import ScalarOrSchedule, Schedule
+from optim_transforms._core.settings import DECAY, FRACTION, POSITIVE, Time, cast, number, setting
+from optim_transforms._core.types import Scalar, ScalarOrSchedule, Schedule
 from optim_transforms._numerics import elementwise
+
+
+def warmup_stable_decay(
+    peak: Scalar,
+    total_steps: Scalar,
+    warmup_steps: Scalar = 0,
+    decay_steps: Scalar | None = None,
+    *,
+    final_fraction: Scalar = 0.0,
+) -> Schedule:
+    """A learning rate that rises in a straight line, holds, and falls in a straight line.
+
+    At step t = 0, 1, .. it is peak · min((t + 1)/w, f + (1 - f) · clip((T - t)/d, 0, 1)). So the
+    first step is not wasted on a rate of 0. Each argument may be traced.
+
+    Args:
+        peak: The highest learning rate.
+        total_steps: T, the step at which the decay ends.
+        warmup_steps: w. With 0 there is no warm-up.
+        decay_steps: d. By default the decay begins where the warm-up ends. With 0 the rate holds
+            until T, and then drops.
+        final_fraction: f, the share of `peak` that is left from step T on.
+
+    Examples:
+        >>> schedule = ot.warmup_stable_decay(1.0, 8, warmup_steps=2, decay_steps=4)
+        >>> print(schedule(jnp.arange(9)))
+        [0.5  1.   1.   1.   1.   0.75 0.5  0.25 0.  ]
+    """
+    peak, floor = number("peak", peak), number("final_fraction", final_fraction, FRACTION)
+    total, warmup = number("total_steps", total_steps), number("warmup_steps", warmup_steps)
+    decay = None if decay_steps is None else number("decay_steps", decay_steps)
+    if isinstance(total, float) and isinstance(warmup, float) and warmup > total:
+        raise ValueError(f"warmup_steps is {warmup_steps}, but total_steps is only {total_steps}")
+
+    def share(done: jax.Array, length: Scalar) -> jax.Array:
+        """clip(done/length, 0, 1), which is a jump at a length of 0."""
+        ramp = jnp.clip(done / jnp.where(length > 0, length, 1), 0, 1)
+        return jnp.where(length > 0, ramp, done > 0)
+
+    def schedule(step: Any) -> jax.Array:
+        with jax.numpy_dtype_promotion("standard"):
+            # Steps are subtracted as they are given, since float32 cannot count beyond 2**24.
+            left = jnp.asarray(total_steps - step, float)
+            falling = floor + (1 - floor) * share(left, total - warmup if decay is None else decay)
+            return peak * jnp.minimum(share(jnp.asarray(step, float) + 1, warmup), falling)
+
+    return schedule
 
 
 def momentum_at_constant_friction(

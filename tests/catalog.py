@@ -229,6 +229,26 @@ def _weighted(**settings):
     return tx._replace(update=functools.partial(tx.update, weight=3))
 
 
+def _placed(**settings):
+    """`placed` for whichever tree a contract test brings."""
+
+    def build(tree):
+        def shape(x):
+            sharding = None if isinstance(x, jax.core.Tracer) else x.sharding
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        shapes = jax.tree.map(lambda x: shape(x) if isinstance(x, jax.Array) else x, tree)
+        built.append(ot.placed(tx, shapes))
+        return built[-1]
+
+    def update(updates, state, params=None, **extra):
+        wrapper = built[-1] if built else build(updates if params is None else params)
+        return wrapper.update(updates, state, params, **extra)
+
+    tx, built = ot.adamw(**settings), []
+    return tx._replace(init=lambda params: build(params).init(params), update=update)
+
+
 WRAPPERS = {
     "accumulate": Row(lambda **s: ot.accumulate(ot.adamw(**s), 2), RATE),
     "compensated": Row(lambda **s: ot.compensated(ot.adamw(**s)), RATE),
@@ -247,6 +267,18 @@ WRAPPERS = {
         RATE | {"factor": 0.5, "max_norm": 2.0},
         traits="global",
     ),
+    "guarded": Row(lambda **s: ot.guarded(ot.adamw(**s)), RATE),
+    "guarded-all": Row(
+        lambda max_norm, spikes, **s: ot.guarded(
+            ot.adamw(**s), max_norm=max_norm, spikes=spikes, window=4, loss_scale=2
+        ),
+        RATE | {"max_norm": 2.0, "spikes": 1e3},
+        traits="global",
+    ),
+    "monitored-per_leaf": Row(
+        lambda **s: ot.monitored(ot.adamw(**s), per_leaf=True), RATE, traits="global"
+    ),
+    "placed": Row(_placed, RATE),
     "for_nnx": Row(lambda **s: ot.for_nnx(ot.adamw(**s)), RATE),
     "grouped-late": Row(lambda **s: ot.grouped(ot.adamw(**s), starts={"*": 1}), RATE),
 }

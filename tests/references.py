@@ -434,3 +434,18 @@ def levenberg_marquardt(
             damping, is_taken = 2 * max(damping, g @ v / (v @ v)), False
         x, last = (x + d, tried) if is_taken else (x, f)
         yield np.append(x, damping)
+
+
+def spike_flags(values, deviations, length):
+    """For each value of a series, whether `guarded` calls it a spike."""
+    recent = []
+    for value in values:
+        is_spike = False
+        if np.isfinite(value):
+            if len(recent) >= length / 2:
+                mean = np.mean(recent)
+                deviation = max(np.std(recent), 0.01 * abs(mean))
+                is_spike = value > mean + deviations * deviation
+                value = min(value, mean + 4 * deviations * deviation)
+            recent = [*recent, value][-length:]
+        yield is_spike

@@ -109,13 +109,20 @@ def members(group: states.GroupState) -> set[str]:
     return set(paths.named_leaves(group.factors))
 
 
-def _trained(state: Any) -> set[str] | None:
+def outermost_grouped(state: Any) -> states.GroupedState | None:
+    """The state of a `grouped` that is at the top of `state` or under wrappers."""
     while not isinstance(state, states.GroupedState):
         # A wrapper hands the output of its inner transformation on, and its zeros stay zeros.
         if not (nesting.wrapper(state) or isinstance(state, optax.ApplyIfFiniteState)):
             return None
         state = state.inner_state
-    nested = ((group, _trained(group.inner_state)) for group in state.groups)
+    return state
+
+
+def _trained(state: Any) -> set[str] | None:
+    if (grouped := outermost_grouped(state)) is None:
+        return None
+    nested = ((group, _trained(group.inner_state)) for group in grouped.groups)
     return set().union(*(members(group) if inner is None else inner for group, inner in nested))
 
 

@@ -4,11 +4,13 @@ from typing import Any
 
 from optim_transforms._core import states
 
-ORDER = "accumulate(monitored(compensated(averaged(grouped(optimizer)))))"
+ORDER = "for_nnx(placed(accumulate(guarded(monitored(compensated(averaged(grouped(tx))))))))"
 _WRAPPERS = {
     states.AccumulateState: "accumulate",
     states.WeightedAccumulateState: "accumulate",
+    states.GuardedState: "guarded",
     states.MonitoredState: "monitored",
+    states.MonitoredLeavesState: "monitored",
     states.CompensatedState: "compensated",
     states.StochasticRoundingState: "stochastically_rounded",
     states.AveragedState: "averaged",

@@ -56,6 +56,11 @@ def prefixes(name: str) -> list[str]:
     return ["/".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
 
+def enclosing(name: str, names: Collection[str]) -> str | None:
+    """The one of `names` that is `name` or holds it, as a parameter holds a tree of buffers."""
+    return next((prefix for prefix in prefixes(name) if prefix in names), None)
+
+
 def named_leaves(tree: PyTree) -> dict[str, Any]:
     """The leaves by name, in order, without the `None`s."""
     names, leaves, _ = flatten_with_names(tree)
@@ -102,9 +107,25 @@ def is_box(node: Any) -> bool:
     return [path for path, _ in entries] == [(_VALUE_BOX,)] and every_name(node) == [""]
 
 
+def is_empty_box(node: Any) -> bool:
+    """Whether `node` is a Flax box around a placeholder."""
+    return is_box(node) and not jax.tree.leaves(node)
+
+
 def unboxed(node: Any) -> Any:
     """The content of a Flax box. Anything else is returned as it is."""
     return children(node)[0][0][1] if is_box(node) else node
+
+
+def figures_like(params: PyTree, values: dict[str, Any]) -> PyTree:
+    """A tree like `params` of small arrays that describe some leaves, with `None` for the rest."""
+    names = named_leaves(params)
+    if not names:
+        # `optax.tree_map_params` passes a tree with no leaves, and would take it for a buffer.
+        return jax.numpy.ones(())
+    # A Flax box holds its parameter's sharding, which such an array cannot take.
+    bare = jax.tree.map(unboxed, params, is_leaf=is_box)
+    return replace_leaves(bare, dict.fromkeys(names) | values)
 
 
 def label(name: str) -> str:

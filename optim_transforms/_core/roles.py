@@ -20,6 +20,7 @@ class Role(enum.Enum):
     CARRIED = "a scalar that later steps depend on, and that goes wherever any buffers go"
     DERIVED = "a value that follows from the step and the settings"
     REPORT = "a value that no later step depends on"
+    WINDOW = "the last few values of a scalar, which start afresh if their number changes"
     TALLY = "the number of gradients that the buffers hold"
     INNER = "the states of the transformations inside"
     MARKER = "an empty field that tells loaders the kind of state"
@@ -35,6 +36,7 @@ LooseBuffers: TypeAlias = Annotated[Any, Role.LOOSE_BUFFERS]
 Carried: TypeAlias = Annotated[jax.Array, Role.CARRIED]
 Derived: TypeAlias = Annotated[jax.Array, Role.DERIVED]
 Report: TypeAlias = Annotated[jax.Array, Role.REPORT]
+Window: TypeAlias = Annotated[jax.Array, Role.WINDOW]
 Tally: TypeAlias = Annotated[jax.Array, Role.TALLY]
 Inner: TypeAlias = Annotated[Any, Role.INNER]
 Marker: TypeAlias = Annotated[tuple[()], Role.MARKER]

@@ -19,6 +19,7 @@ from optim_transforms._core.roles import (
     Marker,
     Report,
     Tally,
+    Window,
 )
 
 
@@ -286,3 +287,43 @@ class MonitoredState(NamedTuple):
     param_norm: Report
     lost_fraction: Report
     inner_state: Inner
+
+
+class MonitoredLeavesState(NamedTuple):
+    """`MonitoredState`, with three trees that hold figures for each trained leaf."""
+
+    step: Counter
+    gradient_norm: Report
+    update_norm: Report
+    param_norm: Report
+    lost_fraction: Report
+    gradient_rms: Report
+    update_rms: Report
+    param_rms: Report
+    inner_state: Inner
+
+
+class GuardedState(NamedTuple):
+    """The steps taken and skipped, with a `SpikeState` and a `LossScaleState` where they are on."""
+
+    step: Counter
+    skipped_steps: Carried
+    consecutive_skips: Carried
+    gradient_norm: Report
+    spikes: Inner
+    scaling: Inner
+    inner_state: Inner
+
+
+class SpikeState(NamedTuple):
+    """Two windows. Row 0 of each has the values, newest last, and row 1 is 1 where it is filled."""
+
+    recent_norms: Window
+    recent_values: Window
+
+
+class LossScaleState(NamedTuple):
+    """The factor on the next loss, and the number of finite gradients since it changed."""
+
+    loss_scale: Carried
+    finite_steps: Carried

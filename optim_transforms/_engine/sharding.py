@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from optim_transforms import _xla
 from optim_transforms._core.types import DType, PyTree, Scalar
@@ -55,6 +55,18 @@ def on_device(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.device_put(x, device) if is_on_host(x) else x, tree)
 
 
+def fetched(tree: PyTree) -> PyTree:
+    """`on_device`, for arrays that are not traced too: a tool's way to read an offloaded buffer."""
+
+    def fetch(leaf: Any) -> Any:
+        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        if is_concrete and leaf.sharding.memory_kind == "pinned_host":
+            return jax.device_put(leaf, leaf.sharding.with_memory_kind("device"))
+        return leaf
+
+    return jax.tree.map(fetch, on_device(tree))
+
+
 def like(array: jax.Array, reference: Any) -> jax.Array:
     """`array`, sharded as `reference`, which has the same shape."""
     mesh = mesh_of(reference)
@@ -67,6 +79,33 @@ def like(array: jax.Array, reference: Any) -> jax.Array:
     if mesh.auto_axes:
         array = _xla.tied_to(array, reference if jnp.iscomplexobj(array) else jnp.real(reference))
     return array
+
+
+def put(array: jax.Array, target: Sharding) -> jax.Array:
+    """`jax.device_put`, which under `jit` would ignore the Auto axes of `target`."""
+    if not isinstance(array, jax.core.Tracer):
+        return jax.device_put(array, target)
+    to_host = target.memory_kind == "pinned_host"
+    array = on_device(array)
+    if isinstance(target, NamedSharding):
+        mesh, spec = target.mesh, target.spec
+        if mesh.explicit_axes:
+            array = jax.device_put(array, NamedSharding(mesh, along(spec, mesh.explicit_axes)))
+        if mesh.auto_axes:
+            auto = NamedSharding(mesh, along(spec, mesh.auto_axes))
+            array = jax.lax.with_sharding_constraint(array, auto)
+    return jax.device_put(array, jax.memory.Space.Host) if to_host else array
+
+
+def axes_of_each(spec: PartitionSpec, rank: int = 0) -> list[tuple[str, ...]]:
+    """The mesh axes of each of at least `rank` dimensions."""
+    parts: list[Any] = [*_xla.partitions(spec), *[None] * (rank - len(spec))]
+    return [part if isinstance(part, tuple) else (part,) * (part is not None) for part in parts]
+
+
+def along(spec: PartitionSpec, axes: Collection[str]) -> PartitionSpec:
+    """The part of `spec` that is about some mesh axes."""
+    return PartitionSpec(*(tuple(n for n in names if n in axes) for names in axes_of_each(spec)))
 
 
 def replicated(array: jax.Array, peers: PyTree = None) -> jax.Array:

@@ -136,7 +136,8 @@ def rounds(stored: Any) -> bool:
 
 
 def values(stored: Any) -> Any:
-    """A buffer, with an array in place of each `Quantized`."""
+    """A buffer, with an array in place of each `Quantized`, where it can be computed with."""
+    stored = sharding.fetched(stored)
     return map_arrays(lambda x: int8_storage.read(x) if isinstance(x, Quantized) else x, stored)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from optim_transforms._core import dtypes, paths
 from optim_transforms._core.states import GapState, LookAheadMomentumState, LookAheadVelocityState
 from optim_transforms._core.types import PyTree
-from optim_transforms._engine import leaves, storage
+from optim_transforms._engine import leaves, sharding, storage
 from optim_transforms._inspect import state_tree
 from optim_transforms._numerics import elementwise
 
@@ -52,7 +52,7 @@ def actual_params(state: Any, params: PyTree) -> PyTree:
             leaves.check_trains(name, stored, actual)
             trace = storage.values(stored)
             working = dtypes.working_dtype(actual[name], trace)
-            ahead = jnp.asarray(trace, working)
+            ahead = sharding.like(jnp.asarray(trace, working), actual[name])
             for factor in (reach, *(each[name] for each in factors)):
                 factor = elementwise.for_each_member(factor, jnp.ndim(reach), ahead.ndim)
                 ahead = leaves.apply(elementwise.broadcast_product, ahead, by=factor)

@@ -54,7 +54,7 @@ def _explanation(root: state_tree.Stage, params: PyTree) -> Explanation:
         shared += [(field, _bytes(x)) for field, x in node.shared.items() if field not in by_leaf]
         for field, named in (node.buffers | by_leaf).items():
             for name, buffer in named.items():
-                if (owner := _owner(name, arrays)) is None:
+                if (owner := paths.enclosing(name, arrays)) is None:
                     shared.append((f"{field}/{name}", _bytes(buffer)))
                 else:
                     buffers[owner].append((field, buffer))
@@ -112,11 +112,6 @@ def _product(outer: Any, inner: Any) -> Any:
     if callable(outer) or callable(inner):
         return lambda step: math.prod(x(step) if callable(x) else x for x in (outer, inner))
     return np.asarray(outer) * np.asarray(inner)
-
-
-def _owner(name: str, params: dict[str, Any]) -> str | None:
-    """The parameter that a buffer belongs to. One buffer may be a tree of arrays."""
-    return next((prefix for prefix in paths.prefixes(name) if prefix in params), None)
 
 
 def _bytes(tree: PyTree) -> int:

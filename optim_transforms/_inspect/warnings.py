@@ -5,12 +5,11 @@ from typing import Any
 
 import optax
 
-from optim_transforms._core import dtypes, nesting, paths
+from optim_transforms._core import dtypes, freezing, nesting, paths
 from optim_transforms._core.paths import some
 from optim_transforms._core.states import OptimizerState
 from optim_transforms._inspect import optax_states
 from optim_transforms._inspect.state_tree import Stage
-from optim_transforms._wrappers.for_nnx import is_empty_box
 
 # What goes wrong when the first wrapper is around the second.
 _MISPLACED = {
@@ -18,6 +17,10 @@ _MISPLACED = {
     ("monitored", "accumulate"): "the metrics are those of a micro-batch",
     ("grouped", "accumulate"): "max_norm, starts and schedules in rates act on micro-batches",
     ("grouped", "monitored"): "the metrics leave out the factors, the clip and the other groups",
+    ("guarded", "accumulate"): "it clips and judges micro-batches, not their mean",
+    ("monitored", "guarded"): "the metrics count skipped steps",
+    ("averaged", "guarded"): "the average moves at skipped steps too",
+    ("grouped", "guarded"): "each group skips by itself, and starts and rates count skipped steps",
     ("grouped", "averaged"): "the average of a late leaf begins only at its start",
 }
 
@@ -41,7 +44,12 @@ def find(root: Stage, params: Mapping[str, Any]) -> Iterator[str]:
                 "Warning: optax.apply_if_finite is inside a grouped with starts=, so each group "
                 "skips by itself, and their schedules drift apart. Put it around grouped."
             )
-    if any(map(_is_sharded_variable, paths.find(is_empty_box, root.value))):
+        if frozen := sorted(_frozen_unseen(node)):
+            yield (
+                f"Warning: guarded counts the gradient of {some(frozen)}, though it does not move: "
+                "a stage between it and grouped hides that. Put that stage inside grouped."
+            )
+    if any(map(_is_sharded_variable, paths.find(paths.is_empty_box, root.value))):
         yield (
             "Warning: NNX cannot shard this state, since it has placeholders inside variables that "
             "have a sharding. Put for_nnx around the whole optimizer."
@@ -52,6 +60,14 @@ def find(root: Stage, params: Mapping[str, Any]) -> Iterator[str]:
             "minus signs, and ascends unless a third undoes one. Pass its blocks, such as "
             "scale_by_adam(), or use optax.chain."
         )
+
+
+def _frozen_unseen(node: Stage) -> set[str]:
+    """The frozen and late leaves under a guard that cannot see their `grouped`."""
+    if _wrapper(node) != "guarded" or freezing.outermost_grouped(node.value):
+        return set()
+    late = (group.members for group in node.walk() if group.info.start)
+    return set().union(*late, *(inner.info.frozen for inner in node.walk()))
 
 
 def _is_sharded_variable(box: Any) -> bool:

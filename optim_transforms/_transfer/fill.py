@@ -14,7 +14,7 @@ from optim_transforms._core.roles import Role
 from optim_transforms._core.settings import Time
 from optim_transforms._core.states import GapState, Quantized
 from optim_transforms._core.types import PyTree
-from optim_transforms._engine import leaves, storage
+from optim_transforms._engine import leaves, sharding, storage
 from optim_transforms._inspect import state_tree
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._numerics import elementwise
@@ -78,7 +78,7 @@ def _carried(
     if old is None:
         return values
     # A tally without the gradients that it counts would make the next mean too small.
-    fields = old.fields(Role.REPORT, *[Role.TALLY] * bool(sources[node]))
+    fields = old.fields(Role.REPORT, Role.WINDOW, *[Role.TALLY] * bool(sources[node]))
     fields += old.fields(Role.CARRIED) if sources[node] or not node.buffers else []
     fields += [field for field in old.fields(Role.UNKNOWN) if (old, field) in run.unknown]
     fields += old.fields(Role.COUNTER) if len(values) > 1 else []
@@ -168,7 +168,7 @@ def _rescaled(gap: Any, old: Any, new: Any) -> Any:
 def _tree_like(node: Stage, field: str, value: Any) -> Any:
     arrays, (targets, structure) = jax.tree.leaves(value), jax.tree.flatten(node.shared[field])
     if (old := list(map(jnp.shape, arrays))) != (new := list(map(jnp.shape, targets))):
-        if node.roles[field] is Role.REPORT:
+        if node.roles[field] in (Role.REPORT, Role.WINDOW):
             return node.shared[field]
         raise ValueError(
             f"The old state's {field!r}, in {node.kind}, has shapes {old}, but the new one needs "
@@ -187,11 +187,12 @@ def _stored_like(value: Any, target: Any, seed: str) -> Any:
     (array,) = jax.tree.leaves(storage.values(value))
     if not isinstance(target, Quantized):
         return jax.tree.unflatten(structure, [_like(array, *targets)])
-    placed = _like(array, jnp.zeros_like(targets[0], jnp.float32))
-    return storage.write(placed, target, paths.fingerprint(seed))
+    on_device = sharding.fetched(target)
+    placed = _like(array, jnp.zeros_like(jax.tree.leaves(on_device)[0], jnp.float32))
+    return jax.tree.map(_like, storage.write(placed, on_device, paths.fingerprint(seed)), target)
 
 
 def _like(value: Any, target: Any) -> jax.Array:
     """`value`, typed and placed as `target`; a copy, so that either state may be donated."""
-    array = jnp.array(value, jnp.asarray(target).dtype)
+    array = jnp.array(sharding.fetched(value), jnp.asarray(target).dtype)
     return jax.device_put(array, target.sharding) if getattr(target, "committed", False) else array

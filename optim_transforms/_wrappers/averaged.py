@@ -135,6 +135,7 @@ def _caught_up(state: AveragedState, params: PyTree) -> dict[str, jax.Array]:
     for name, average in paths.named_leaves(state.average).items():
         leaves.check_trains(name, average, named)
         working = dtypes.working_dtype(named[name], average)
-        arrays = (dtypes.as_array(x, working) for x in (named[name], average))
-        means[name] = leaves.apply(blend, *arrays, share=jnp.asarray(share))
+        param = dtypes.as_array(named[name], working)
+        mean = sharding.like(dtypes.as_array(sharding.fetched(average), working), param)
+        means[name] = leaves.apply(blend, param, mean, share=jnp.asarray(share))
     return means

@@ -44,18 +44,13 @@ def for_nnx(tx: AnyTransformation) -> Transformation:
     )
 
 
-def is_empty_box(node: Any) -> bool:
-    """Whether `node` is a Flax box around a placeholder."""
-    return paths.is_box(node) and not jax.tree.leaves(node)
-
-
 def _without_empty_boxes(state: Any) -> Any:
-    return jax.tree.map(paths.unboxed, state, is_leaf=is_empty_box)
+    return jax.tree.map(paths.unboxed, state, is_leaf=paths.is_empty_box)
 
 
 def _with_empty_boxes(state: Any, template: Any) -> Any:
-    nodes = jax.tree.leaves_with_path(template, is_leaf=is_empty_box)
-    boxes = {path: node for path, node in nodes if is_empty_box(node)}
+    nodes = jax.tree.leaves_with_path(template, is_leaf=paths.is_empty_box)
+    boxes = {path: node for path, node in nodes if paths.is_empty_box(node)}
     return jax.tree.map_with_path(
         lambda path, node: boxes.get(path, node),
         state,

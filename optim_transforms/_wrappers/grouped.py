@@ -107,16 +107,12 @@ def grouped(
 
 def _init(tx: Transformation, group: Group, params: PyTree) -> GroupState:
     named, dtype = paths.named_leaves(params), dtypes.scalar_dtype(params)
-    # A Flax box holds its parameter's sharding, which a factor cannot take.
-    bare = jax.tree.map(paths.unboxed, params, is_leaf=paths.is_box)
 
     def factors_after(time: Time) -> dict[str, Any]:
         values = {
             n: jnp.array(f(time.last_step) if f else 1, dtype) for n, f in group.factors.items()
         }
-        # `optax.tree_map_params` passes a tree with no leaves, and would take it for a buffer.
-        tree = paths.replace_leaves(bare, dict.fromkeys(named) | values)
-        return {"factors": tree if named else jnp.ones((), dtype)}
+        return {"factors": paths.figures_like(params, values)}
 
     inner_state = tx.init(paths.replace_leaves(params, freezing.placeholders(named, group.present)))
     factors = factors_after(Time(0))["factors"]

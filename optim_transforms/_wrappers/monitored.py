@@ -1,5 +1,6 @@
-"""The figures of a step that a training loop logs."""
+"""Records the figures of a step that a training loop logs."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,23 +9,29 @@ import optax
 
 from optim_transforms import _xla
 from optim_transforms._core import checks, dtypes, freezing, paths
-from optim_transforms._core.states import GroupState, MonitoredState, OptimizerState
+from optim_transforms._core.states import MonitoredLeavesState, MonitoredState
 from optim_transforms._core.types import AnyTransformation, DType, PyTree, Transformation
-from optim_transforms._engine import leaves, protocol
+from optim_transforms._engine import leaves, protocol, sharding
+from optim_transforms._inspect.metrics import FIGURES, LEAF_FIGURES
 from optim_transforms._numerics import elementwise, rounding
-from optim_transforms._wrappers import global_norm
+from optim_transforms._routing import axes, tables
+from optim_transforms._routing.tables import Routing
+from optim_transforms._wrappers.global_norm import global_norm
 
-_FIGURES = ("gradient_norm", "update_norm", "param_norm", "lost_fraction")
-_INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
 
-
-def monitored(tx: AnyTransformation) -> Transformation:
+def monitored(
+    tx: AnyTransformation, *, per_leaf: bool = False, matrices: Routing | None = None
+) -> Transformation:
     """Records each step's norms in the state, for `metrics`. It changes no update.
 
-    Put it inside `accumulate`, and around the other wrappers. It keeps only scalars.
+    Put it inside `accumulate` and `guarded`, and around the other wrappers.
 
     Args:
         tx: Any transformation.
+        per_leaf: Also record the root mean square of each trained leaf, its gradient and its
+            update.
+        matrices: A table from `trace_matrices` or `find_matrices`. With it, a stack has one such
+            figure for each layer or expert.
 
     Examples:
         >>> tx, w = ot.monitored(ot.sgd(0.5)), jnp.ones(2)
@@ -33,83 +40,78 @@ def monitored(tx: AnyTransformation) -> Transformation:
         2.5
     """
     checks.transformation("tx", tx)
+    checks.flags(per_leaf=per_leaf)
+    tables.check("matrices", matrices)
+    if matrices is not None and not per_leaf:
+        raise ValueError("matrices= only serves the figures of each leaf. Pass per_leaf=True too.")
     inner = optax.with_extra_args_support(tx)
+    kind: Any = MonitoredLeavesState if per_leaf else MonitoredState
 
-    def init(params: PyTree) -> MonitoredState:
-        figures = {name: jnp.zeros((), dtypes.scalar_dtype(params)) for name in _FIGURES}
-        return MonitoredState(protocol.new_counter(), **figures, inner_state=inner.init(params))
+    def stack_axes(params: PyTree, trained: dict[str, Any]) -> dict[str, list[int]]:
+        given = tables.given("matrices", matrices or {}, params)
+        stacks = {name: reading.matrix for name, reading in given.items() if reading.matrix}
+        return {
+            name: axes.batch_axes(stacks[name], jnp.ndim(param)) if name in stacks else []
+            for name, param in trained.items()
+        }
 
-    def update(
-        updates: PyTree, state: MonitoredState, params: PyTree, extra: dict[str, Any]
-    ) -> tuple[PyTree, MonitoredState]:
-        checks.state(state, MonitoredState)
+    def init(params: PyTree) -> Any:
+        dtype, inner_state = dtypes.scalar_dtype(params), inner.init(params)
+        figures = {name: jnp.zeros((), dtype) for name in FIGURES}
+        if per_leaf:
+            trained = _trained(params, inner_state)
+            kept = stack_axes(params, trained)
+            shapes = {n: [jnp.shape(trained[n])[at] for at in kept[n]] for n in kept}
+            for field in LEAF_FIGURES:
+                zeros = {name: jnp.zeros(shape, dtype) for name, shape in shapes.items()}
+                figures[field] = paths.figures_like(params, zeros)
+        return kind(protocol.new_counter(), **figures, inner_state=inner_state)
+
+    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+        checks.state(state, kind)
         leaves.require_params(params, "monitored")
         outputs, inner_state = inner.update(updates, state.inner_state, params, **extra)
-        frozen, dtype = freezing.frozen_leaves(inner_state, params), state.gradient_norm.dtype
-        named = paths.named_leaves(params)
-        trained = {n: p for n, p in named.items() if dtypes.is_floating(p) and n not in frozen}
-        given = leaves.align(updates, params).leaves
-        gradients = [x.update for x in given if x.name in trained and x.update is not None]
+        trained, dtype = _trained(params, inner_state), state.gradient_norm.dtype
+        given = (leaf for leaf in leaves.align(updates, params).leaves if leaf.name in trained)
+        gradients = {leaf.name: leaf.update for leaf in given if leaf.update is not None}
         steps = {n: u for n, u in paths.named_leaves(outputs).items() if n in trained}
-        arrays = gradients, [*steps.values()], [*trained.values()]
-        return outputs, MonitoredState(
-            optax.safe_increment(state.step),
-            *(global_norm.global_norm(each, dtype).value for each in arrays),  # type: ignore[call-arg]
-            _lost_fraction(steps, trained, dtype),
-            inner_state,
-        )
+        trees = gradients, steps, trained
+        figures = [global_norm([*arrays.values()], dtype).value for arrays in trees]
+        figures.append(_lost_fraction(steps, trained, dtype))
+        if per_leaf:
+            kept = stack_axes(params, trained)
+            for field, arrays in zip(LEAF_FIGURES, trees, strict=True):
+                figures.append(_rms_of_each(arrays, kept, getattr(state, field)))
+        return outputs, kind(optax.safe_increment(state.step), *figures, inner_state)
 
     return protocol.transformation(init, update)
 
 
-def metrics(state: Any) -> dict[str, jax.Array]:
-    """What `monitored` recorded of the last real step. Frozen leaves are left out of each figure.
-
-    | Key | Value |
-    |---|---|
-    | `step` | The number of real steps taken |
-    | `learning_rate` | The rate of the first optimizer inside, before any factor of `grouped`. It is left out if the state holds none. |
-    | `gradient_norm` | The joint norm of the gradients, before `max_norm` |
-    | `update_norm` | The joint norm of the updates |
-    | `param_norm` | The joint norm of the parameters that the step started from |
-    | `lost_fraction` | The share of the nonzero updates that rounding to their parameter's dtype erases |
-
-    Args:
-        state: The optimizer's state, with one `monitored` anywhere inside it.
-
-    Raises:
-        ValueError: The state holds no such record, or several.
-
-    Examples:
-        >>> tx, w = ot.monitored(ot.sgd(1e-3)), jnp.array([1.0, 0.0], jnp.bfloat16)
-        >>> _, state = tx.update(jnp.ones_like(w), tx.init(w), w)
-        >>> print(ot.metrics(state)["lost_fraction"])
-        0.5
-    """  # noqa: E501
-    found = paths.find(lambda node: isinstance(node, MonitoredState), state)
-    if len(found) != 1:
-        raise ValueError(
-            f"state must hold the record of one monitored, but has {len(found)}. Wrap the whole "
-            "optimizer in monitored(tx), outside grouped or optax.partition."
-        )
-    (record,) = found
-    values = {"step": record.step, "learning_rate": _rate(record.inner_state)}
-    values |= {name: getattr(record, name) for name in _FIGURES}
-    return {name: paths.unboxed(value) for name, value in values.items() if value is not None}
+def _trained(params: PyTree, state: Any) -> dict[str, Any]:
+    frozen, named = freezing.frozen_leaves(state, params), paths.named_leaves(params)
+    return {n: p for n, p in named.items() if dtypes.is_floating(p) and n not in frozen}
 
 
-def _rate(state: Any) -> Any:
-    for node in paths.find(
-        lambda x: isinstance(x, (OptimizerState, GroupState, *_INJECTED)), state
-    ):
-        if isinstance(node, OptimizerState):
-            return node.last_rate
-        rate = node.hyperparams.get("learning_rate") if isinstance(node, _INJECTED) else None
-        if rate is None and (isinstance(node, _INJECTED) or freezing.members(node)):
-            rate = _rate(node.inner_state)
-        if rate is not None:
-            return rate
-    return None
+def _rms_of_each(arrays: dict[str, Any], kept: dict[str, list[int]], previous: PyTree) -> PyTree:
+    """The tree `previous` with new figures, and with 0 for a leaf that `arrays` lacks."""
+    figures = {
+        name: _rms(arrays[name], kept[name]).astype(old.dtype)
+        if name in arrays
+        else jnp.zeros_like(old)
+        for name, old in paths.named_leaves(previous).items()
+    }
+    return paths.replace_leaves(previous, figures)
+
+
+def _rms(array: Any, kept: list[int]) -> jax.Array:
+    sizes = jnp.abs(dtypes.as_array(array, dtypes.working_dtype(array)))
+    along, largest = [at for at in range(sizes.ndim) if at not in kept], jnp.finfo(sizes.dtype).max
+    # In these units no square can leave the range of the dtype.
+    peak = jnp.max(sizes, along, initial=0, keepdims=True)
+    unit = jax.lax.stop_gradient(jnp.clip(peak, largest**-0.9, largest**0.9))
+    count = max(math.prod(sizes.shape[at] for at in along), 1)
+    rms = jnp.squeeze(unit, along) * elementwise.root(jnp.sum((sizes / unit) ** 2, along) / count)
+    return sharding.replicated(rms)
 
 
 def _lost_fraction(steps: dict[str, jax.Array], params: dict[str, Any], dtype: DType) -> jax.Array:

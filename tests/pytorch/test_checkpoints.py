@@ -137,3 +137,13 @@ def test_a_dtensor_is_refused_with_the_remedy():
     saved["state"][0]["exp_avg"] = saved["state"][0]["exp_avg"].as_subclass(DTensor)
     with pytest.raises(ValueError, match="full_state_dict=True"):
         ot.pytorch.import_state(ADAM, params, saved, NAMES, dict)
+
+
+def test_a_checkpoint_moves_into_an_offloaded_state_and_back():
+    saved, params = adamw()
+    tx = ot.placed(ot.guarded(ADAM), params, memory_kind="pinned_host")
+    state = ot.pytorch.import_state(tx, params, saved, NAMES, dict)
+    assert optax.tree.get(state, "mu")["weight"].sharding.memory_kind == "pinned_host"
+    assert ot.metrics(state)["step"] == 3
+    exported = ot.pytorch.export_state(tx, params, state, NAMES, dict, saved["param_groups"])
+    np.testing.assert_array_equal(exported["state"][0]["exp_avg"], saved["state"][0]["exp_avg"])

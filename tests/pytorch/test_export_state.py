@@ -90,7 +90,8 @@ def test_a_round_trip_with_groups_a_frozen_leaf_and_wrappers(name):
     inner = ot.grouped(
         getattr(ot.pytorch, name)(0.01), rates={"*bias": 0.5}, frozen="hidden/kernel"
     )
-    tx = ot.accumulate(ot.monitored(ot.averaged(inner, 0.9)), 1)
+    watched = ot.guarded(ot.monitored(ot.averaged(inner, 0.9), per_leaf=True), loss_scale=1)
+    tx = ot.for_nnx(ot.accumulate(watched, 1))
     chex.assert_trees_all_close(
         *there_and_back(net, make, tx, groups[0] + groups[1]), rtol=0, atol=1e-9
     )

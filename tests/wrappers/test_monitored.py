@@ -72,3 +72,33 @@ def test_bad_input():
             ot.metrics(other.init(w))
     with pytest.raises(ValueError, match="needs the parameters"):
         tx.update(w, tx.init(w))
+
+
+def rms(x, axis=None):
+    return np.sqrt(np.mean(np.asarray(x, float) ** 2, axis))
+
+
+def test_each_leaf_and_each_layer_of_a_stack():
+    params = {"stack": normal(0, 4, 3, 5), "w": normal(1, 4, 2), "idle": normal(2, 3)}
+    params |= {"frozen": normal(3, 3), "n": jnp.arange(2)}
+    grads = dict.fromkeys(params) | {"stack": 1e25 * normal(4, 4, 3, 5), "w": 1e-25 * params["w"]}
+    table = ot.find_matrices(params, {"stack": ot.Matrix((0,), (2,))})
+    inner = ot.grouped(ot.sgd(0.5), frozen="frozen")
+    for matrices, axes in [(table, (0, 2)), (None, None)]:
+        tx = ot.monitored(inner, per_leaf=True, matrices=matrices)
+        found = ot.metrics(jax.jit(tx.update)(grads, tx.init(params), params)[1])
+        expected = {"gradient_rms/idle": 0, "update_rms/idle": 0}
+        expected["param_rms/idle"] = rms(params["idle"])
+        for name, along in (("stack", axes), ("w", None)):
+            expected[f"gradient_rms/{name}"] = rms(grads[name], along)
+            expected[f"update_rms/{name}"] = 0.5 * rms(grads[name], along)
+            expected[f"param_rms/{name}"] = rms(params[name], along)
+        assert {key for key in found if "/" in key} == expected.keys()
+        for key, value in expected.items():
+            assert found[key].shape == np.shape(value)
+            np.testing.assert_allclose(found[key], value, rtol=1e-6)
+
+
+def test_a_table_needs_per_leaf():
+    with pytest.raises(ValueError, match="per_leaf=True"):
+        ot.monitored(ot.sgd(0.1), matrices={})

@@ -114,3 +114,34 @@ def test_a_grouped_that_only_freezes_may_go_outside():
 def test_optaxs_accumulator_is_flagged_as_ours_is(standard_promotion):
     tx = ot.averaged(optax.MultiSteps(ot.sgd(0.1), 2), 0.9)
     assert "moves at every call" in ot.explain(tx, GRADS).warnings[0]
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_guard_goes_inside_accumulate_and_around_the_others(name):
+    def warnings(tx):
+        return [line for line in ot.explain(tx, GRADS).warnings if "guarded" in line]
+
+    outside, inside = ot.guarded(nest([name])), nest([name], ot.guarded(ot.sgd(0.1)))
+    assert bool(warnings(outside)) == (name == "accumulate")
+    assert bool(warnings(inside)) == (name not in ("accumulate", "compensated"))
+
+
+def long_run(*, guard=True, per_leaf=True, host=True):
+    inner = ot.schedule_free_adamw(ot.warmup_stable_decay(0.1, 9, 2))
+    tx = ot.monitored(ot.averaged(ot.grouped(inner, starts={"b": 1}), 0.5), per_leaf=per_leaf)
+    tx = ot.accumulate(ot.guarded(tx, spikes=6, loss_scale=1) if guard else tx, 2)
+    return ot.for_nnx(ot.placed(tx, GRADS, memory_kind="pinned_host") if host else tx)
+
+
+@pytest.mark.parametrize("option", ["guard", "per_leaf", "host"])
+def test_a_run_gains_or_loses_a_wrapper_and_the_tools_see_through_it(option):
+    both = long_run(), long_run(**{option: False})
+    expected = run(both[1], GRADS, GRADS, 9)
+    for old, new in (both, both[::-1]):
+        params, state, _ = run(old, GRADS, GRADS, 5)
+        params, state, _ = run(new, params, GRADS, 4, ot.transfer_state(state, new, params))
+        chex.assert_trees_all_close(params, expected[0], rtol=1e-6)
+        assert ot.metrics(state)["step"] == 4
+        for read in (ot.actual_params, ot.averaged_params):
+            chex.assert_trees_all_close(read(state, params), read(*expected[1::-1]), rtol=1e-6)
+        assert not ot.explain(new, params).warnings

@@ -1,0 +1,87 @@
+"""A state as shapes with shardings, found by compiling `init` and not by running it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Sharding
+
+from optim_transforms._core import checks, paths
+from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._engine import protocol
+from optim_transforms._inspect import state_tree
+
+
+class CompiledInit(NamedTuple):
+    """What compiling `init` shows.
+
+    Attributes:
+        arrays: The leaves of the state, as shapes with shardings.
+        structure: That of the state.
+        is_buffer: For each leaf, whether it belongs to one parameter.
+        params: The sharding of each parameter.
+    """
+
+    arrays: list[jax.ShapeDtypeStruct]
+    structure: Any
+    is_buffer: list[bool]
+    params: dict[str, Sharding]
+
+
+def abstract_state(tx: AnyTransformation, params: PyTree) -> Any:
+    """The state that `tx.init(params)` would give, as shapes with their shardings.
+
+    It compiles `init` and allocates nothing. Use it as the target for restoring a checkpoint with
+    Orbax, on any mesh.
+
+    Args:
+        tx: Any transformation.
+        params: The parameters, or a `jax.ShapeDtypeStruct` with a sharding for each.
+
+    Examples:
+        >>> shapes = {"w": jax.ShapeDtypeStruct((10**5, 10**5), "bfloat16")}
+        >>> mu = optax.tree.get(ot.abstract_state(ot.adam(1e-3), shapes), "mu")["w"]
+        >>> print(mu.shape, mu.dtype)
+        (100000, 100000) float32
+    """
+    checks.transformation("tx", tx)
+    compiled = compile_init(tx, params)
+    return compiled.structure.unflatten(compiled.arrays)
+
+
+def compile_init(tx: AnyTransformation, params: PyTree) -> CompiledInit:
+    """Compiles `tx.init` for the shardings of `params`."""
+    params = protocol.read_refs(params)
+    arrays = state_tree.named_arrays(params)
+    if any(isinstance(array, jax.core.Tracer) for array in arrays.values()):
+        raise ValueError(
+            "params must be arrays, or shapes with their shardings, but they are being traced. "
+            "Call this outside jit, where their shardings can be read."
+        )
+    init = jax.jit(lambda given: tx.init(paths.replace_leaves(params, given)), keep_unused=True)
+    traced = init.trace(arrays)
+    compiled = traced.lower().compile()
+    (inputs,), _ = compiled.input_shardings
+    shapes, structure = jax.tree.flatten(traced.out_info)
+    buffers = _buffers(jax.tree.unflatten(structure, shapes), params)
+
+    def described(shape: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
+        name, is_ours = buffers.get(id(shape), ("", True))
+        # Optax's buffers follow their parameters only when `init` runs outside jit.
+        if not is_ours and sharding.is_fully_replicated and shape.shape == jnp.shape(arrays[name]):
+            sharding = inputs[name].with_memory_kind(sharding.memory_kind)
+        return shape.update(sharding=sharding)
+
+    leaves = list(map(described, shapes, jax.tree.leaves(compiled.output_shardings)))
+    return CompiledInit(leaves, structure, [id(shape) in buffers for shape in shapes], inputs)
+
+
+def _buffers(state: Any, params: PyTree) -> dict[int, tuple[str, bool]]:
+    """By the `id` of each buffer's array: its parameter, and whether a block of ours keeps it."""
+    names = state_tree.named_arrays(params)
+    found: dict[int, tuple[str, bool]] = {}
+    for node in state_tree.parse_state(state, params).walk():
+        for name, buffer in (pair for named in node.buffers.values() for pair in named.items()):
+            if (owner := paths.enclosing(name, names)) is not None:
+                found |= dict.fromkeys(map(id, jax.tree.leaves(buffer)), (owner, node.is_ours))
+    return found

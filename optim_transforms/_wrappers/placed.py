@@ -1,0 +1,149 @@
+"""Says where a state lives: split over a mesh axis, or in host memory."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from optim_transforms._core import checks, paths
+from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
+from optim_transforms._engine import protocol, sharding
+from optim_transforms._inspect.abstract_state import compile_init
+from optim_transforms._inspect.state_tree import named_arrays
+
+
+def placed(
+    tx: AnyTransformation,
+    params: PyTree,
+    *,
+    shard_over: str | None = None,
+    memory_kind: str | None = None,
+) -> Transformation:
+    """Shards the state of `tx` over a mesh axis, as ZeRO-1 does, or offloads it to the host.
+
+    The state has the structure that `tx` gives it, and the numbers are those of `tx`. Only buffers
+    move: counters and metrics stay replicated on the devices. Updates come back sharded like their
+    parameters. To restore such a state, give Orbax `abstract_state` as the target.
+
+    Args:
+        tx: Any transformation. Put this wrapper around all others but `for_nnx`.
+        params: The parameters, or a `jax.ShapeDtypeStruct` with a sharding for each.
+        shard_over: The name of a mesh axis. Each buffer is also split along it, on an axis that it
+            divides. One that has no such axis, or is split along it already, stays as it is.
+        memory_kind: `"pinned_host"` keeps the buffers in host memory between steps.
+
+    Examples:
+        >>> params = {"w": jnp.ones((8, 8))}
+        >>> state = ot.placed(ot.adam(1e-3), params, memory_kind="pinned_host").init(params)
+        >>> print(optax.tree.get(state, "mu")["w"].sharding.memory_kind)
+        pinned_host
+    """
+    checks.transformation("tx", tx)
+    checks.choice("memory_kind", memory_kind, (None, "device", "pinned_host"))
+    inner, usual = optax.with_extra_args_support(tx), compile_init(tx, params)
+    mesh = next((s.mesh for s in usual.params.values() if isinstance(s, NamedSharding)), None)
+    if shard_over is not None and mesh is None:
+        raise ValueError(
+            "shard_over needs a mesh, but params have none. Give them a NamedSharding."
+        )
+    checks.choice("shard_over", shard_over, (None, *(mesh.axis_names if mesh else ())))
+    if memory_kind == "pinned_host" and mesh and mesh.auto_axes and mesh.explicit_axes:
+        raise ValueError(
+            "memory_kind needs a mesh whose axes are all Auto or all Explicit. On a mixed one, JAX "
+            "leaves some results of a step on the device."
+        )
+
+    def target(array: Any, is_buffer: bool) -> Sharding:
+        if not is_buffer:
+            return array.sharding
+        split = _split(array, shard_over) if shard_over else array.sharding
+        return split.with_memory_kind(memory_kind) if memory_kind else split
+
+    targets = list(map(target, usual.arrays, usual.is_buffer))
+    for_updates = {name: each.with_memory_kind("device") for name, each in usual.params.items()}
+
+    def moved(state: Any, shardings: list[Sharding]) -> Any:
+        arrays, structure = jax.tree.flatten(state)
+        if list(map(jax.numpy.shape, arrays)) != [array.shape for array in usual.arrays]:
+            raise ValueError(
+                "The state is not that of the params that placed was given. Give placed the tree "
+                "that init gets, and put it around the other wrappers."
+            )
+        return jax.tree.unflatten(structure, map(sharding.put, arrays, shardings))
+
+    def init(params: PyTree) -> Any:
+        params = protocol.read_refs(params)
+        if not (arrays := named_arrays(params)):
+            return inner.init(params)  # for `optax.tree_map_params`
+
+        def new_state(arrays: dict[str, Any]) -> Any:
+            return moved(inner.init(paths.replace_leaves(params, arrays)), targets)
+
+        # Under jit no device ever holds a whole buffer.
+        return moved(jax.jit(new_state, keep_unused=True)(arrays), targets)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        def step(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+            return inner.update(updates, state, params, **extra)
+
+        arguments = protocol.read_refs(updates), protocol.read_refs(params)
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((updates, state)))
+        is_explicit = mesh is not None and shard_over in mesh.explicit_axes
+        # The types of Explicit axes must not change under a model that `tx` evaluates.
+        runs_model = extra.get("batch") is not None or "value_fn" in extra
+        gathers = not is_traced or (is_explicit and runs_model)
+        layout = [array.sharding for array in usual.arrays] if gathers else targets
+        state = moved(state, [each.with_memory_kind("device") for each in layout])
+        if is_explicit and not gathers:
+            step = _on_auto_axes(step, mesh, for_updates, targets)
+        outputs, state = step(arguments[0], state, arguments[1], extra)
+        steps = {n: sharding.put(x, for_updates[n]) for n, x in named_arrays(outputs).items()}
+        return paths.replace_leaves(outputs, steps), moved(state, targets)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _split(array: Any, name: str) -> Sharding:
+    """The sharding of `array` with the mesh axis `name` added, on a whole axis if there is one."""
+    mesh, spec = array.sharding.mesh, sharding.axes_of_each(array.sharding.spec, array.ndim)
+
+    def fits(at: int) -> bool:
+        names = (*spec[at], name)
+        is_one_type = len({each in mesh.auto_axes for each in names}) == 1
+        return is_one_type and array.shape[at] % math.prod(mesh.shape[n] for n in names) == 0
+
+    fitting = list(filter(fits, range(array.ndim)))
+    if not fitting or any(name in names for names in spec):
+        return array.sharding
+    spec[min(fitting, key=lambda at: bool(spec[at]))] += (name,)
+    return array.sharding.update(spec=PartitionSpec(*spec))
+
+
+def _on_auto_axes(
+    step: Callable[..., Any], mesh: Any, of_updates: dict[str, Any], of_state: list[Any]
+) -> Callable[..., Any]:
+    """`step`, where the compiler may combine split buffers with gradients that are not."""
+
+    def call(*arguments: Any) -> Any:
+        given, structure = jax.tree.flatten(arguments)
+        results = []
+
+        def flat(arrays: dict[int, jax.Array]) -> Any:
+            leaves = [arrays.get(at, leaf) for at, leaf in enumerate(given)]
+            results.extend(step(*jax.tree.unflatten(structure, leaves)))
+            return dict.fromkeys(of_updates) | named_arrays(results[0]), jax.tree.leaves(results[1])
+
+        specs = jax.tree.map(
+            lambda each: sharding.along(each.spec, mesh.explicit_axes), (of_updates, of_state)
+        )
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            steps, buffers = jax.sharding.auto_axes(
+                flat, axes=mesh.explicit_axes, out_sharding=specs
+            )({at: leaf for at, leaf in enumerate(given) if isinstance(leaf, jax.Array)})
+        state = jax.tree.unflatten(jax.tree.structure(results[1]), buffers)
+        return paths.replace_leaves(results[0], steps), state
+
+    return call

@@ -1,0 +1,42 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optim_transforms as ot
+
+
+def by_the_formula(t, peak, total, warmup, decay, final):
+    decay = total - warmup if decay is None else decay
+    left = min(max((total - t) / decay, 0), 1) if decay else t < total
+    return peak * min((t + 1) / warmup if warmup else 1, final + (1 - final) * left)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (0.3, 20, 4, 5, 0.1),
+        (0.3, 20, 4, None, 0.0),
+        (0.3, 20, 0, 0, 0.5),
+        (0.3, 20, 20, None, 0.0),
+        (0.3, 20, 10, 30, 0.2),
+        (0.3, 2**30, 0, 10, 0.0),
+    ],
+)
+def test_warmup_stable_decay_with_plain_and_traced_arguments(arguments):
+    def rates(*arguments):
+        return ot.warmup_stable_decay(*arguments[:4], final_fraction=arguments[4])(steps)
+
+    steps = jnp.arange(arguments[1] - 20, arguments[1] + 3)
+    expected = [by_the_formula(t, *arguments) for t in steps.tolist()]
+    for function in (rates, jax.jit(rates)):
+        np.testing.assert_allclose(function(*arguments), expected, rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"peak": -1}, {"warmup_steps": 11}, {"decay_steps": -1}, {"final_fraction": 2}, {"peak": abs}],
+)
+def test_bad_arguments_are_named(wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        ot.warmup_stable_decay(**{"peak": 1, "total_steps": 10} | wrong)
