@@ -46,7 +46,7 @@ def measure(rate: float, steps: int) -> list[report.Record]:
         for seed in SEEDS:
             params = optax.tree.cast(transformer.init(seed), dtype)
             (last,) = training.train(contender, params, corpus, seed, steps)
-            losses[name].append(last.validation_loss)
+            losses[name].append(last.loss)
         gaps = 100 * (np.array(losses[name]) / losses["float32 adamw"] - 1)
         record = {"run": name, "loss": float(np.mean(losses[name])), "% off": float(gaps.mean())}
         records.append(record | {"worst seed, % off": float(max(gaps, key=abs))})

@@ -30,7 +30,7 @@ def demo() -> list[report.Record]:
         losses = {}
         for seed in SEEDS:
             (last,) = training.train(CONTENDERS[name], transformer.init(seed), corpus, seed)
-            losses[f"seed {seed}"] = last.validation_loss
+            losses[f"seed {seed}"] = last.loss
         records.append({"optimizer": name, **losses, "mean": float(np.mean([*losses.values()]))})
     return records
 

@@ -77,7 +77,7 @@ def losses() -> list[report.Record]:
         tuned = CONTENDERS[name]
         contender = tuned._replace(recipe=partial(tuned.recipe, matmul_dtype=DTYPES[dtype]))
         runs = (training.train(contender, transformer.init(seed), corpus, seed) for seed in SEEDS)
-        ends = [last.validation_loss for (last,) in runs]
+        ends = [last.loss for (last,) in runs]
         figures = {"mean": float(np.mean(ends)), "lowest": min(ends), "highest": max(ends)}
         records.append({"optimizer": name, "dtype": dtype} | figures)
     return records

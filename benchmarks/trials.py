@@ -1,13 +1,12 @@
 """Training runs on the demo's transformer, each made once and written to a log."""
 
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
-import optim_transforms as ot
 from benchmarks import search
 from benchmarks.entrants import Entrant
+from optim_transforms._compare.trainer import Point
 from optim_transforms.demo import text, training, transformer
 from optim_transforms.demo.training import Contender
 
@@ -23,10 +22,8 @@ class Trials:
 
     def run(
         self, contender: Contender, steps: int, seed: int, every: int | None = None
-    ) -> Iterator[training.Report]:
+    ) -> Iterator[Point]:
         """A run that is not logged."""
-        if contender.settings.get("average"):
-            contender = contender._replace(evaluated=ot.averaged_params)
         params = transformer.init(seed, self._width)
         return training.train(contender, params, self._corpus, seed, steps, every)
 
@@ -38,7 +35,7 @@ class Trials:
             if record["run"] == key:
                 return record["loss"]
         (last,) = self.run(contender, steps, seed)
-        loss = last.validation_loss if math.isfinite(last.validation_loss) else math.inf
+        loss = last.loss
         with self._log.open("a") as log:
             print(json.dumps({"run": key, "loss": loss}), file=log)
         return loss

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 __all__ = [
     "Buffer",
+    "Comparison",
     "Explanation",
     "Matrix",
     "OptimizerState",
@@ -26,6 +27,7 @@ __all__ = [
     "averaged",
     "averaged_params",
     "bias_correction",
+    "compare",
     "compensated",
     "decoupled_weight_decay",
     "divide_by_root",

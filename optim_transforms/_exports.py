@@ -15,6 +15,8 @@ from optim_transforms._blocks.momentum import momentum
 from optim_transforms._blocks.route import route
 from optim_transforms._blocks.user_defined import leafwise, matrixwise
 from optim_transforms._blocks.weight_decay import add_decayed_weights, decoupled_weight_decay
+from optim_transforms._compare.compare import compare
+from optim_transforms._compare.comparison import Comparison
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.states import OptimizerState, Quantized
 from optim_transforms._engine.declaration import Buffer

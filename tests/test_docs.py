@@ -47,7 +47,9 @@ def test_each_job_opens_with_a_program():
 
 
 @FULL
-@pytest.mark.parametrize("name", sorted(EXPORTS.keys() - {"Explanation", "OptimizerState"}))
+@pytest.mark.parametrize(
+    "name", sorted(EXPORTS.keys() - {"Comparison", "Explanation", "OptimizerState"})
+)
 def test_each_docstring_has_an_example_that_holds(name):
     example = doctest.DocTestParser().get_doctest(EXPORTS[name].__doc__, dict(NAMES), name, None, 0)
     results = doctest.DocTestRunner(verbose=False).run(example)

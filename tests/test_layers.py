@@ -9,7 +9,16 @@ import pytest
 import optim_transforms
 
 LAYERS = ["_xla", "_core", "_numerics", "_schedules", "_routing", "_engine", "_blocks"]
-LAYERS += ["_optimizers", "_inspect", "_wrappers", "_transfer", "pytorch", "public", "demo"]
+LAYERS += [
+    "_optimizers",
+    "_inspect",
+    "_wrappers",
+    "_transfer",
+    "_compare",
+    "pytorch",
+    "public",
+    "demo",
+]
 HEIGHT = {layer: height for height, layer in enumerate(LAYERS)}
 PACKAGE = Path(optim_transforms.__file__).parent
 

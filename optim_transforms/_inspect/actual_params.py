@@ -12,6 +12,8 @@ from optim_transforms._engine import leaves, sharding, storage
 from optim_transforms._inspect import state_tree
 from optim_transforms._numerics import elementwise
 
+LOOK_AHEAD = (GapState, LookAheadMomentumState, LookAheadVelocityState)
+
 
 def actual_params(state: Any, params: PyTree) -> PyTree:
     """The parameters to evaluate, where `params` is only the point at which gradients are taken.
@@ -37,7 +39,7 @@ def actual_params(state: Any, params: PyTree) -> PyTree:
     nodes = [
         node
         for node in state_tree.parse_state(state, params).walk()
-        if isinstance(node.value, GapState | LookAheadMomentumState | LookAheadVelocityState)
+        if isinstance(node.value, LOOK_AHEAD)
     ]
     if not nodes:
         raise ValueError(

@@ -13,6 +13,7 @@ from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._inspect import state_tree
 from optim_transforms._inspect.explanation import Explanation, Note, Row
+from optim_transforms._inspect.metrics import LEAF_FIGURES
 from optim_transforms._inspect.warnings import find
 from optim_transforms._routing.tables import Found
 
@@ -50,7 +51,10 @@ def _explanation(root: state_tree.Stage, params: PyTree) -> Explanation:
         if isinstance(found := node.info.routing, Found) and found.keys() - routing.keys():
             reasons, of_routing = found.reasons | reasons, [*of_routing, *found.warnings()]
         routing = {**(found or {}), **routing}
-        by_leaf = {"factors": paths.named_leaves(node.value.factors)} if node is node.group else {}
+        fields = ["factors"] if node is node.group else node.shared.keys() & LEAF_FIGURES
+        by_leaf = {
+            field: paths.named_leaves(getattr(node.value, field)) for field in sorted(fields)
+        }
         shared += [(field, _bytes(x)) for field, x in node.shared.items() if field not in by_leaf]
         for field, named in (node.buffers | by_leaf).items():
             for name, buffer in named.items():

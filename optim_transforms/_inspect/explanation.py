@@ -97,16 +97,16 @@ class Explanation:
             note = self.notes.get(row.path, Note())
             route = _route(row) + (f" ({note.reason})" if note.reason else "")
             cells = [row.path or "(params)", str(row.shape), row.dtype, route, _training(note)]
-            table.append([*cells, buffers, _size(row.bytes)])
+            table.append([*cells, buffers, format_bytes(row.bytes)])
         empty = [at for at in (3, 4) if not any(cells[at] for cells in table[1:])]
         return [[cell for at, cell in enumerate(cells) if at not in empty] for cells in table]
 
     def _footer(self) -> list[str]:
         counts = collections.Counter(name for name, _ in self.shared)
         names = ", ".join(name if n == 1 else f"{name} ({n})" for name, n in counts.items())
-        shared = [f"Shared: {_size(sum(size for _, size in self.shared))} in {names}."]
+        shared = [f"Shared: {format_bytes(sum(size for _, size in self.shared))} in {names}."]
         values = sum(math.prod(row.shape) for row in self.rows)
-        total = f"Total: {_size(self.total_bytes)} of state for {values:,} parameters."
+        total = f"Total: {format_bytes(self.total_bytes)} of state for {values:,} parameters."
         return [*(shared if counts else []), total, *self.warnings]
 
 
@@ -132,7 +132,8 @@ def _training(note: Note) -> str:
     return ", ".join([*words, "decayed"] if note.decayed else words)
 
 
-def _size(count: int) -> str:
+def format_bytes(count: int) -> str:
+    """A size such as "4.0 MB"."""
     for power, unit in ((12, "TB"), (9, "GB"), (6, "MB"), (3, "kB")):
         if count >= 10**power:
             return f"{count / 10**power:.1f} {unit}"

@@ -50,7 +50,7 @@ CONTENDERS = {
     "lamb": _tuned("LAMB", partial(ot.lamb, b2=0.95, weight_decay=0.1), rate=0.0226, b1=0.8),
     "adafactor": _tuned("Adafactor", _adafactor, rate=0.0905, momentum=0.6),
     "schedule_free": Contender(
-        "Schedule-free", _schedule_free, {"rate": 0.008, "b1": 0.9}, ot.actual_params, decays=False
+        "Schedule-free", _schedule_free, {"rate": 0.008, "b1": 0.9}, decays=False
     ),
     "soap": _tuned("SOAP", partial(ot.soap, weight_decay=0.1), rate=0.008, b1=0.5),
 }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from optim_transforms.demo.training import Report
+from optim_transforms._compare.trainer import Point
 
 
 class Result(NamedTuple):
@@ -16,16 +16,16 @@ class Result(NamedTuple):
     title: str
     rate: float
     state_bytes: int
-    curve: list[Report]
+    curve: list[Point]
 
 
-def follow(title: str, reports: Iterable[Report], steps: int) -> list[Report]:
+def follow(title: str, reports: Iterable[Point], steps: int) -> list[Point]:
     """Collects `reports` behind a progress bar."""
     curve = []
     with tqdm(total=steps, desc=f"{title:<15}", unit="step") as bar:
         for report in reports:
             curve.append(report)
-            bar.set_postfix_str(f"validation loss {report.validation_loss:.3f}", refresh=False)
+            bar.set_postfix_str(f"validation loss {report.loss:.3f}", refresh=False)
             bar.update(report.step - bar.n)
     return curve
 
@@ -35,7 +35,7 @@ def table(results: list[Result]) -> str:
     lines = [f"{'optimizer':<16}{'rate':>8}{'validation loss':>18}{'time a step':>14}{'state':>11}"]
     for title, rate, state_bytes, (*_, last) in results:
         lines.append(
-            f"{title:<16}{rate:>8g}{last.validation_loss:>18.3f}"
+            f"{title:<16}{rate:>8g}{last.loss:>18.3f}"
             f"{1e3 * last.seconds / last.step:>11.1f} ms{state_bytes / 1e6:>8.2f} MB"
         )
     return "\n".join(lines)

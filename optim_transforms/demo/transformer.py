@@ -1,11 +1,13 @@
 """A small byte-level transformer in plain JAX."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_transforms._core.types import PyTree
+from optim_transforms._core.types import DType, PyTree
 
 BYTES, CONTEXT, WIDTH, HEAD_SIZE, LAYERS = 256, 32, 96, 32, 2
 
@@ -39,27 +41,30 @@ def init(seed: int, width: int = WIDTH) -> PyTree:
     return jax.tree.map(jnp.array, params)
 
 
-def loss(params: PyTree, windows: jax.Array) -> jax.Array:
-    """The cross-entropy of each next byte, in nats. It computes in float32 for any parameters."""
-    params = optax.tree.cast(params, jnp.float32)
+def loss(params: PyTree, windows: jax.Array, dtype: DType = jnp.float32) -> jax.Array:
+    """The cross-entropy of each next byte, in nats. The layers compute in `dtype`."""
+    params = optax.tree.cast(params, dtype)
     x = params["embedding"][windows[:, :-1]] + params["pos_embedding"][None]
     x = x.reshape(-1, x.shape[-1])
     for layer in params["layers"]:
         x += _attend(layer, _norm(x, layer["attention_norm"]))
         x += jax.nn.relu(_norm(x, layer["mlp_norm"]) @ layer["up"]) @ layer["down"]
-    logits = _norm(x, params["final_norm"]) @ params["head"]
+    logits = (_norm(x, params["final_norm"]) @ params["head"]).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:].ravel()).mean()
 
 
 def _norm(x: jax.Array, gain: jax.Array) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * gain[None]
+    wide = x.astype(jnp.float32)
+    unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)
+    return unit.astype(x.dtype) * gain[None]
 
 
 def _attend(layer: PyTree, x: jax.Array) -> jax.Array:
+    size = math.gcd(x.shape[-1], HEAD_SIZE)  # a narrow model has smaller heads
     query, key, value = (
-        (x @ layer[name]).reshape(-1, CONTEXT, x.shape[-1] // HEAD_SIZE, HEAD_SIZE).swapaxes(1, 2)
+        (x @ layer[name]).reshape(-1, CONTEXT, x.shape[-1] // size, size).swapaxes(1, 2)
         for name in ("query", "key", "value")
     )
-    scores = query @ key.mT * HEAD_SIZE**-0.5
+    scores = query @ key.mT * size**-0.5
     weights = jax.nn.softmax(jnp.where(jnp.tri(CONTEXT, dtype=bool)[None, None], scores, -jnp.inf))
     return (weights @ value).swapaxes(1, 2).reshape(x.shape) @ layer["out"]

@@ -21,7 +21,7 @@ NOT_TRANSFORMATIONS = {
     *("make_optimizer", "momentum_at_constant_friction", "polar_express", "transfer_state"),
     *("pytorch.import_state", "pytorch.export_state", "pytorch.one_cycle"),
     *("averaged_params", "layer_decay", "matching", "metrics"),
-    *("abstract_state", "warmup_stable_decay"),
+    *("Comparison", "compare", "abstract_state", "warmup_stable_decay"),
 }
 
 
@@ -61,7 +61,8 @@ def test_optax_can_map_over_the_buffers(row):
     tx = row.build()
     state = tx.init(tree_for(row))
     marked = optax.tree_map_params(tx, lambda _: None, state)
-    assert all(leaf.ndim == 0 for leaf in jax.tree.leaves(marked))
+    left = jax.tree.leaves_with_path(marked)
+    assert all(leaf.ndim == 0 or ".spikes." in jax.tree_util.keystr(path) for path, leaf in left)
 
 
 @each(OPTIMIZERS)

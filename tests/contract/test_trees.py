@@ -52,7 +52,7 @@ def test_leaves_that_do_not_train(row):
         return [
             x
             for path, x in jax.tree.leaves_with_path(state)
-            if "['w']" in jax.tree_util.keystr(path)
+            if "['w']" in (name := jax.tree_util.keystr(path)) and "_rms[" not in name
         ]
 
     moved, later = step(params, state, tree_for(row, 1) | odd | {"w": None})

@@ -60,15 +60,15 @@ def test_the_numbers_are_the_same_and_the_step_compiles_once(inner, kinds, memor
     tx = ot.placed(inner, params, shard_over="x", memory_kind=memory_kind)
     first, step, plain = tx.init(params), jax.jit(stepper(tx)), jax.jit(stepper(inner))
     assert_placed_alike(ot.abstract_state(tx, params), first)
-    ours, theirs = step(params, first, grads), plain(params, inner.init(params), grads)
+    with jax.set_mesh(grid(*kinds)):  # which Optax's adafactor needs
+        theirs = plain(*plain(params, inner.init(params), grads), grads)
+    ours = step(params, first, grads)
     with compilations() as events:
         ours = step(*ours, grads)
     assert not events
     assert_placed_alike(ours, (params, first))
     if inner is not OPTIMIZERS["soap"]:  # whose bases are not unique
-        chex.assert_trees_all_close(
-            *jax.device_get((ours, plain(*theirs, grads))), atol=2e-5, rtol=1e-4
-        )
+        chex.assert_trees_all_close(*jax.device_get((ours, theirs)), atol=2e-5, rtol=1e-4)
     for array in jax.tree.leaves(first):
         is_buffer = array.size > 2 and array.shape not in [(2, 128), (3,)]
         if is_buffer and array.shape[0] % 4 == 0:

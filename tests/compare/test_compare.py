@@ -1,0 +1,251 @@
+import io
+import itertools
+import math
+import sys
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optim_transforms as ot
+from tests.helpers import FULL, compilations, grid, rows_of
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def loss(w, x):
+    return jnp.mean((x @ (w - 1)) ** 2)
+
+
+def init(key):
+    return jax.random.normal(key, (3,))
+
+
+def batches(seed):
+    rng = np.random.default_rng(seed)
+    return (np.float32(rng.normal(size=(8, 3))) for _ in itertools.count())
+
+
+def compare(optimizers=None, **changes):
+    arguments = {"loss": loss, "init": init, "batches": batches, "steps": 20, "progress": False}
+    return ot.compare(optimizers or {"SGD": ot.sgd}, **arguments | changes)
+
+
+def sgd_in_float64(peak, seed):
+    """The loss and the parameters of each step, on the default schedule."""
+    w = np.float64(init(jax.random.key(seed)))
+    for t, x in zip(range(20), batches(seed), strict=False):
+        residual = x @ (w - 1)
+        w = w - peak * min((t + 1) / 2, (20 - t) / 18) * x.T @ residual / 4
+        yield np.mean(residual**2), w
+
+
+def test_the_reported_runs_follow_a_float64_loop_on_fresh_seeds():
+    result = compare(
+        {"ours": ot.sgd, "Optax's": optax.sgd}, learning_rates=[0.1, 0.01, 1e4], seeds=2
+    )
+    curves = [np.reshape([x for x, _ in sgd_in_float64(0.1, s)], (10, 2)).mean(1) for s in range(3)]
+    for row in result.rows.values():
+        assert (row.learning_rate, [*row.trials], row.trials[1e4]) == (
+            0.1,
+            [0.01, 0.1, 1e4],
+            math.inf,
+        )
+        assert row.trials[0.1] == pytest.approx(curves[0][-1], rel=1e-5)
+        np.testing.assert_allclose(row.losses, [curves[1][-1], curves[2][-1]], rtol=1e-5)
+        steps, seconds, scores = np.transpose(row.curve)
+        assert steps.tolist() == [*range(2, 21, 2)]
+        np.testing.assert_allclose(scores, np.mean(curves[1:], 0), rtol=1e-5)
+        assert (row.loss, 20 * row.step_seconds) == pytest.approx((scores[-1], seconds[-1]))
+    assert [row.state_bytes for row in result.rows.values()] == [8, 4]
+    assert not result.warnings
+    assert "within the spread of the seeds" in str(result)
+
+
+def test_a_search_compiles_nothing_after_its_first_run_and_keeps_no_arrays():
+    counts, arrays = [], []
+
+    def evaluate(w):
+        counts.append(len(events))
+        arrays.append(len(jax.live_arrays()))
+        return np.sum((np.asarray(w) - 1) ** 2)
+
+    compare(learning_rates=[0.1], seeds=1)  # for the small programs that any call shares
+    with compilations() as events:
+        result = compare({"Adam": ot.adam, "AdaGrad": optax.adagrad}, evaluate=evaluate)
+    assert len(events) == 4  # an init and a step for each
+    assert counts[1] == counts[-1]
+    assert max(arrays[-10:]) <= max(arrays[: len(arrays) // 2]) + 2
+    for row in result.rows.values():
+        assert row.trials[row.learning_rate / 2] > min(row.trials.values())
+        assert row.trials[row.learning_rate * 2] > min(row.trials.values())
+
+
+def test_a_run_that_diverges_stops_early_and_the_result_says_so():
+    loaded = []
+
+    def counted(seed):
+        return (loaded.append(seed) or x for x in batches(seed))
+
+    rates = {"wild": [1e9], "low": [1e-3, 1e-2]}
+    result = compare(dict.fromkeys(rates, ot.sgd), batches=counted, steps=200, learning_rates=rates)
+    assert loaded.count(1) == 200 + 16
+    assert (result.best, result.rows["wild"].losses) == ("low", (math.inf,) * 3)
+    assert "Every run of the search for wild diverged" in result.warnings[0]
+    assert "low, 0.01, is at the end of those tried" in result.warnings[1]
+    assert all(line in repr(result) for line in result.warnings)
+    (figure := result.plot()).savefig(io.BytesIO())
+    assert all(axes.get_position().width > 0.2 for axes in figure.axes)
+    assert compare(learning_rates=[1e9]).best is None
+
+
+def test_evaluate_gets_the_average_or_the_actual_parameters():
+    def first_entry(build):
+        result = compare({"": build}, evaluate=lambda w: w[0], learning_rates=[0.1], seeds=1)
+        return result.rows[""].loss
+
+    path = [w[0] for _, w in sgd_in_float64(0.1, 1)]
+    mean = np.average(path, weights=0.9 ** np.arange(19, -1, -1))
+    assert first_entry(lambda rate: ot.averaged(ot.sgd(rate), 0.9)) == pytest.approx(mean, rel=1e-5)
+    scaled = first_entry(lambda rate: ot.guarded(ot.sgd(rate), loss_scale=2**10))
+    assert scaled == pytest.approx(path[-1], rel=1e-5)
+    tx, w = ot.schedule_free_adamw(ot.warmup_stable_decay(0.1, 20, 2)), init(jax.random.key(1))
+    state, update = (
+        tx.init(w),
+        jax.jit(lambda w, state, x: tx.update(jax.grad(loss)(w, x), state, w)),
+    )
+    for x in itertools.islice(batches(1), 20):
+        updates, state = update(w, state, x)
+        w += updates
+    assert first_entry(ot.schedule_free_adamw) == pytest.approx(
+        float(ot.actual_params(state, w)[0]), rel=1e-5
+    )
+
+
+SECOND_ORDER = {
+    "Gauss-Newton": partial(ot.gauss_newton, residuals=lambda w, x: x @ (w - 1) / 2),
+    "L-BFGS": optax.lbfgs,
+}
+
+
+@pytest.mark.parametrize("build", rows_of(SECOND_ORDER, *SECOND_ORDER))
+def test_curvature_methods_and_line_searches(build):
+    options = {"batches": lambda seed: [next(batches(seed))] * 20, "learning_rates": [1.0]}
+    assert compare({"": build}, seeds=1, **options).rows[""].loss < 1e-6
+
+
+def test_a_schedule_of_optax_and_a_loader_with_one_buffer_and_two_shapes():
+    def loader(seed, *, shares):
+        buffer = np.empty((8, 3), np.float32)
+        for t, x in enumerate(batches(seed)):
+            buffer[:] = x
+            yield (buffer if shares else x)[: 8 - t % 2]
+
+    def cosine(peak, steps):
+        return optax.warmup_cosine_decay_schedule(0, peak, 2, steps)
+
+    options = {"schedule": cosine, "learning_rates": [0.1], "seeds": 1}
+    shared, own = (
+        compare(batches=partial(loader, shares=flag), **options) for flag in (True, False)
+    )
+    assert shared.rows["SGD"].loss == own.rows["SGD"].loss < 0.2
+
+
+def in_nnx(key):
+    rngs = nnx.Rngs(key)
+    dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
+    return nnx.Sequential(
+        nnx.Linear(3, 8, rngs=rngs), nnx.tanh, dropout, nnx.Linear(8, 1, rngs=rngs)
+    )
+
+
+def in_equinox(key):
+    return eqx.nn.Sequential([eqx.nn.MLP(3, 1, 8, 2, key=key), eqx.nn.Dropout(inference=True)])
+
+
+@pytest.mark.parametrize("make", [in_nnx, in_equinox])
+def test_a_module_with_functions_and_keys_stays_usable(make):
+    def error(model, x):
+        return jnp.mean((jax.vmap(model)(x)[:, 0] - x[:, 0]) ** 2)
+
+    model, x = make(jax.random.key(0)), next(batches(9))
+    before, muon = error(model, x), partial(ot.muon, matrices=ot.trace_matrices(error, model, x))
+    result = compare(
+        {"Muon": muon, "Adam": optax.adam},
+        loss=error,
+        init=lambda _: model,
+        evaluate=lambda model: error(model, x),
+        learning_rates=[0.1],
+        seeds=1,
+    )
+    assert all(row.loss < before / 3 for row in result.rows.values())
+    assert error(model, x) == before
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=FULL)])
+def test_sharded_parameters_stay_so(kind):
+    rows, seen = NamedSharding(grid(kind), P(None, "x")), []
+
+    def evaluate(w):
+        seen.append((w.sharding.is_equivalent_to(rows, 2), len(events)))
+        return np.sum(np.asarray(w) ** 2)
+
+    both = {"Muon": ot.muon, "Adam": optax.adam}
+    options = {"evaluate": evaluate, "learning_rates": [0.1], "seeds": 1}
+    with compilations() as events:
+        sharded = compare(both, init=lambda _: jax.device_put(jnp.eye(3, 8), rows), **options)
+        assert {*seen[1:]} == {(True, seen[1][1])}
+        whole = compare(both, init=lambda _: jnp.eye(3, 8), **options)
+    for name in both:
+        assert sharded.rows[name].loss == pytest.approx(whole.rows[name].loss, rel=1e-4)
+
+
+def test_progress_with_and_without_tqdm(capsys, monkeypatch):
+    compare(learning_rates=[0.1], seeds=1, progress=True)
+    assert "20/20" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "tqdm", None)
+    compare(learning_rates=[0.1], seeds=1, progress=True)
+    assert capsys.readouterr().err.splitlines()[1] == "SGD: learning rate 0.1, seed 1"
+
+
+ONCE = batches(0)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"optimizers": [ot.sgd]}, "optimizers must be a dict"),
+        ({"optimizers": {"SGD": ot.sgd(0.1)}}, "function that makes the optimizer"),
+        ({"optimizers": {"SGD": ot.sgd, "last": lambda _: ot.sgd}}, r"optimizers\['last'\]"),
+        ({"loss": lambda w, x: x @ w}, "must return one scalar"),
+        ({"loss": lambda w, x: (loss(w, x), {})}, "must return one scalar"),
+        ({"init": jnp.zeros(3)}, "init must be a function"),
+        ({"init": lambda _: {"n": jnp.arange(3)}}, "floating-point arrays"),
+        ({"batches": lambda _: ONCE}, "start afresh"),
+        ({"batches": lambda _: np.ones((19, 8, 3))}, "has 19 batches"),
+        ({"batches": lambda _: None}, "must return an iterable"),
+        ({"evaluate": lambda w: w}, "must return one number"),
+        ({"schedule": lambda peak, steps: lambda t: -peak}, "at least 0"),
+        ({"steps": 0}, "steps must be"),
+        ({"seeds": 0}, "seeds must be"),
+        ({"learning_rates": 0.1}, "must be a list"),
+        ({"learning_rates": [0.0]}, "above 0"),
+        ({"learning_rates": {"Adam": None}}, "'Adam', which is not in optimizers"),
+    ],
+)
+def test_wrong_arguments_fail_before_any_training(wrong, message, capsys):
+    with pytest.raises(ValueError, match=message):
+        compare(**wrong, progress=True)
+    assert not capsys.readouterr().err
+
+
+def test_batches_that_end_early():
+    with pytest.raises(ValueError, match="ended after 7 batches"):
+        compare(batches=lambda seed: itertools.islice(batches(seed), 7))
