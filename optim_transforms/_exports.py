@@ -30,6 +30,7 @@ from optim_transforms._optimizers.adafactor import adafactor
 from optim_transforms._optimizers.adagrad import adagrad, scale_by_rss
 from optim_transforms._optimizers.adam import adam, adamw, nadam, scale_by_adam
 from optim_transforms._optimizers.curvature.gauss_newton import gauss_newton
+from optim_transforms._optimizers.curvature.least_squares import Fit, least_squares
 from optim_transforms._optimizers.curvature.natural_gradient import (
     natural_gradient,
     scale_by_inverse_fisher,

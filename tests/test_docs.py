@@ -48,7 +48,7 @@ def test_each_job_opens_with_a_program():
 
 @FULL
 @pytest.mark.parametrize(
-    "name", sorted(EXPORTS.keys() - {"Comparison", "Explanation", "OptimizerState"})
+    "name", sorted(EXPORTS.keys() - {"Comparison", "Fit", "Explanation", "OptimizerState"})
 )
 def test_each_docstring_has_an_example_that_holds(name):
     example = doctest.DocTestParser().get_doctest(EXPORTS[name].__doc__, dict(NAMES), name, None, 0)

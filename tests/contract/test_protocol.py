@@ -21,7 +21,7 @@ NOT_TRANSFORMATIONS = {
     *("make_optimizer", "momentum_at_constant_friction", "polar_express", "transfer_state"),
     *("pytorch.import_state", "pytorch.export_state", "pytorch.one_cycle"),
     *("averaged_params", "layer_decay", "matching", "metrics"),
-    *("Comparison", "compare", "abstract_state", "warmup_stable_decay"),
+    *("Comparison", "compare", "Fit", "least_squares", "abstract_state", "warmup_stable_decay"),
 }
 
 

@@ -1,7 +1,7 @@
 """The block that tries each step d = -η (C + δI)⁻¹g on the batch, and tunes δ by the result."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,39 +15,12 @@ from optim_transforms._engine import protocol
 from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.elementwise import divide
 from optim_transforms._optimizers.curvature import operators, solvers, system, vectors
+from optim_transforms._optimizers.curvature.damping_rule import Trial, accept_and_adapt, bounded
 from optim_transforms._optimizers.curvature.system import Method, Model, System
 from optim_transforms._optimizers.curvature.vectors import Vector
 
 # A step that keeps this much of its promise needs no correction.
 _GOOD_GAIN = 0.75
-
-
-class Trial(NamedTuple):
-    """What is known of one step.
-
-    Attributes:
-        before: The loss f at the parameters θ.
-        after: The loss at θ + d.
-        slope: -gᵀd, the fall that the gradient alone predicts.
-        predicted: -gᵀd - ½ dᵀCd.
-        exposure: Σ|gᵢθᵢ|, by which the rounding of θ can move the loss.
-        bend: gᵀv/vᵀv, the damped curvature along the step.
-    """
-
-    before: jax.Array
-    after: jax.Array
-    slope: jax.Array
-    predicted: jax.Array
-    exposure: jax.Array
-    bend: jax.Array
-
-    @property
-    def gain(self) -> jax.Array:
-        """ρ, the share of the predicted fall that came true, in [0, 1]."""
-        is_valid = (self.predicted > 0) & jnp.isfinite(self.after)
-        return jnp.where(
-            is_valid, jnp.clip(divide(self.before - self.after, self.predicted), 0, 1), 0
-        )
 
 
 def levenberg_marquardt(
@@ -101,7 +74,7 @@ def levenberg_marquardt(
         trial = _trial(here, solution.direction, step, before, loss_after(step))
         if corrections:
             step, trial = _corrected(here, method, inverse, step, trial, corrections)
-        is_taken, new_delta = _accept_and_adapt(trial, used)
+        is_taken, new_delta = accept_and_adapt(trial, used)
 
         # A selection, since 0 times a NaN trial is NaN. A gradient that is not finite still shows.
         taken = [
@@ -110,7 +83,7 @@ def levenberg_marquardt(
         ]
         final = jnp.where(is_taken, trial.after, before)
         values = {
-            "damping": _bounded(new_delta, delta, is_valid),
+            "damping": bounded(new_delta, delta, is_valid),
             "last_loss": jnp.where(jnp.isfinite(final), final, jnp.asarray(state.last_loss, dtype)),
             "relative_residual": solution.relative_residual,
             "iterations": solution.iterations,
@@ -173,30 +146,6 @@ def _corrected(
     return step, trial._replace(after=after)
 
 
-def _accept_and_adapt(trial: Trial, damping: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Whether to take the step, and the next δ, which is not yet bounded and may be NaN."""
-    noise = 4 * float(jnp.finfo(damping.dtype).eps) * (jnp.abs(trial.before) + trial.exposure)
-    is_finite = jnp.isfinite(trial.after)
-    # A step that is too small to judge lowers δ. Otherwise δ would climb to its ceiling after
-    # convergence, and new data would move nothing.
-    is_moot = is_finite & (trial.slope <= noise)
-    fell = is_finite & (trial.after < trial.before)
-    eased = damping * jnp.maximum(1 / 3, 1 - (2 * trial.gain - 1) ** 3)
-    # With the bend, one rejection lifts δ from 0 to where it matters.
-    raised = 2 * jnp.maximum(damping, trial.bend)
-    return (
-        jnp.where(is_moot, trial.after <= trial.before + noise, fell),
-        jnp.where(is_moot, damping / 3, jnp.where(fell, eased, raised)),
-    )
-
-
-def _bounded(new: jax.Array, old: jax.Array, is_valid: jax.Array) -> jax.Array:
-    """`new`, in the range in which it can be squared; or `old`, unless it is valid and finite."""
-    info = jnp.finfo(old.dtype)
-    clipped = jnp.clip(new, float(info.tiny) ** 0.5, float(info.max) ** 0.5)
-    return jax.lax.stop_gradient(jnp.where(is_valid & jnp.isfinite(new), clipped, old))
-
-
 def _minibatch_damping(
     damping: jax.Array, squared_norm: jax.Array, loss: jax.Array, last: jax.Array
 ) -> jax.Array:
@@ -206,4 +155,4 @@ def _minibatch_damping(
     """
     total = jnp.abs(loss) + jnp.abs(last)
     floor = 0.1 * divide(squared_norm, total) * divide(jnp.abs(loss - last), total)
-    return _bounded(floor, damping, (last != 0) & (floor > damping))
+    return bounded(floor, damping, (last != 0) & (floor > damping))

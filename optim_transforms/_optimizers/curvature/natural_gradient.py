@@ -38,7 +38,8 @@ def natural_gradient(
         max_kl: Shrinks the step d, where needed, until ½ dᵀFd = max_kl; or `None`.
         adaptive: Tune δ as `gauss_newton` does, from `damping` on. It also rises with the noise
             between batches. This takes the place of `momentum` and `max_kl`.
-        loss: For `adaptive`: `loss(params, batch)`, the scalar of which `grads` is the gradient.
+        loss: `loss(params, batch)`, the scalar of which `grads` is the gradient. `adaptive` needs
+            it. Without `adaptive` it is ignored.
 
     Examples:
         Linear regression takes one step:
@@ -121,5 +122,8 @@ def fisher_method(
         checks.choice("likelihood", likelihood, likelihoods.NAMES)
     checks.choice("solver", solver, SOLVERS)
     return Method(
-        model, functools.partial(operators.fisher, likelihood=likelihood), solver, max_iterations
+        model,
+        functools.partial(operators.fisher, likelihood=likelihood, solver=solver),
+        solver,
+        max_iterations,
     )

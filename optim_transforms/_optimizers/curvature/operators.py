@@ -12,6 +12,7 @@ from optim_transforms._core import dtypes
 from optim_transforms._core.types import DType, PyTree, Scalar
 from optim_transforms._engine import complex_pairs
 from optim_transforms._optimizers.curvature import likelihoods, solvers, vectors
+from optim_transforms._optimizers.curvature.jacobian import Linear, formed, linearize
 from optim_transforms._optimizers.curvature.vectors import Vector
 
 # The side of the largest matrix that "auto" factors, and of the largest that anyone may.
@@ -20,14 +21,7 @@ _AUTO_SIDE, _LARGEST_SIDE = 1024, 8192
 _AUTO_ENTRIES, _MOST_ENTRIES = 2**24, 2**30
 # Gradients whose cosine is above this differ only by a factor and by their rounding.
 _PARALLEL = 0.999
-
-
-class Linear(NamedTuple):
-    """A function's outputs at a point, and the products with its Jacobian J and with Jᵀ."""
-
-    outputs: Vector
-    push: solvers.Product
-    pull: solvers.Product
+_IDENTITY = likelihoods.Metric(lambda z: z, lambda z: z)
 
 
 class Curvature(NamedTuple):
@@ -53,7 +47,7 @@ class Curvature(NamedTuple):
 
 
 def fisher(
-    model: Callable[[Vector], Any], point: Vector, likelihood: likelihoods.Likelihood
+    model: Callable[[Vector], Any], point: Vector, likelihood: likelihoods.Likelihood, solver: str
 ) -> Curvature:
     """JᵀMJ, with the model linearized once."""
 
@@ -67,20 +61,18 @@ def fisher(
             )
         return jax.tree.map(lambda x: jnp.asarray(x, point[0].dtype), outputs)
 
-    linear, structure = _linearize(outputs_at, point)
+    linear, structure = linearize(outputs_at, point, is_dense=_is_dense(solver, point))
     metric = likelihoods.metric(likelihood, linear.outputs, structure)
     is_cheap = len(linear.outputs) == 1 or not callable(likelihood)
-    return _gram(linear, metric)._replace(has_cheap_rows=is_cheap)
+    return gram(linear, metric)._replace(has_cheap_rows=is_cheap)
 
 
 def gauss_newton(residuals: Callable[[Vector], Any], point: Vector, solver: str) -> Curvature:
     """JᵀJ, with the residuals linearized once."""
-    linear, _ = _linearize(lambda point: as_residuals(residuals(point), point[0].dtype), point)
-    size, rows, whole = optax.tree.size(point), optax.tree.size(linear.outputs), None
-    is_dense = solver == "dense" or (solver == "auto" and size <= _AUTO_SIDE)
-    if is_dense and size <= _LARGEST_SIDE and 0 < rows * size <= _AUTO_ENTRIES:
-        # With J at hand, no later product runs the model again.
-        linear, whole = _with_jacobian(linear, point)
+    linear = linear_residuals(
+        lambda point: as_residuals(residuals(point), point[0].dtype), point, solver
+    )
+    whole = None if linear.columns is None else linear.columns @ linear.columns.T
 
     def rescale(g: Vector) -> Vector:
         """Jᵀr in place of any multiple of it, such as the gradient of the mean."""
@@ -91,8 +83,20 @@ def gauss_newton(residuals: Callable[[Vector], Any], point: Vector, solver: str)
         )
         return optax.tree.where(is_multiple, own, g)
 
-    identity = likelihoods.Metric(lambda z: z, lambda z: z)
-    return _gram(linear, identity)._replace(linear=linear, whole=whole, rescale=rescale)
+    return gram(linear)._replace(linear=linear, whole=whole, rescale=rescale)
+
+
+def linear_residuals(residuals: Callable[[Vector], Vector], point: Vector, solver: str) -> Linear:
+    """The residuals and their Jacobian J, which is formed where that pays."""
+    is_dense = _is_dense(solver, point)
+    linear, _ = linearize(residuals, point, is_dense=is_dense)
+    entries = optax.tree.size(linear.outputs) * optax.tree.size(point)
+    # With J at hand, no later product runs the model again.
+    return formed(linear, point) if is_dense and 0 < entries <= _AUTO_ENTRIES else linear
+
+
+def _is_dense(solver: str, point: Vector) -> bool:
+    return optax.tree.size(point) <= {"dense": _LARGEST_SIDE, "auto": _AUTO_SIDE}.get(solver, 0)
 
 
 def as_residuals(values: PyTree, dtype: DType) -> Vector:
@@ -127,32 +131,9 @@ def checked_loss(value: Any) -> jax.Array:
     return jnp.asarray(value)
 
 
-def _linearize(function: Callable[[Vector], PyTree], point: Vector) -> tuple[Linear, Any]:
-    tree, push_tree = jax.linearize(function, point)
-    outputs, structure = jax.tree.flatten(tree)
-
-    def push(v: Vector) -> Vector:
-        return jax.tree.leaves(push_tree(v))
-
-    pull = jax.linear_transpose(push, point)
-    return Linear(outputs, push, lambda z: pull(z)[0]), structure
-
-
-def _with_jacobian(linear: Linear, point: Vector) -> tuple[Linear, jax.Array]:
-    """`linear` by products with the matrix J, and JᵀJ."""
-    columns = solvers.formed(linear.push, point)
-
-    def push(v: Vector) -> Vector:
-        return vectors.unravel(vectors.ravel(v) @ columns, linear.outputs)
-
-    def pull(z: Vector) -> Vector:
-        return vectors.unravel(columns @ vectors.ravel(z), point)
-
-    return Linear(linear.outputs, push, pull), columns @ columns.T
-
-
-def _gram(linear: Linear, metric: likelihoods.Metric) -> Curvature:
-    outputs, push, pull = linear
+def gram(linear: Linear, metric: likelihoods.Metric = _IDENTITY) -> Curvature:
+    """JᵀMJ."""
+    outputs, push, pull, _ = linear
     return Curvature(
         lambda v: pull(metric.times(push(v))),
         lambda weights: pull(metric.factor_times(vectors.unravel(weights, outputs))),
