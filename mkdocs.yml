@@ -5,10 +5,14 @@ nav:
   - Start: index.md
   - Jobs:
       - training.md
+      - frameworks.md
+      - compare.md
+      - long-runs.md
       - fine-tuning.md
       - memory.md
       - devices.md
       - curvature.md
+      - sweeps.md
       - blocks.md
       - from-optax.md
       - from-pytorch.md

@@ -30,18 +30,22 @@ PAGES = {
     "page",
     rows_of({n: n for n in sorted(PAGES) if "```python" in PAGES[n]}, "README.md", "index.md"),
 )
-def test_the_examples_of_a_page_run_in_order(page, request):
+def test_the_examples_of_a_page_run_in_order(page, request, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     request.addfinalizer(lambda: jax.config.update("jax_enable_x64", False))
     names = {}
     for example in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
         if "import torch" in example:
             importlib.import_module("tests.live_torch")
         exec(compile(example, page, "exec"), names)
+    printed = capsys.readouterr().out
+    for table in re.findall(r"```text\n(parameter .*?)```", PAGES[page], re.DOTALL):
+        assert table in printed
 
 
 def test_each_job_opens_with_a_program():
     jobs = re.findall(r"\]\((\S+\.md)\) \|$", PAGES["index.md"], re.MULTILINE)
-    assert len(jobs) == 9
+    assert len(jobs) == 13
     for page in jobs:
         assert "import optim_transforms as ot" in PAGES[page].split("\n## ")[0], page
 
@@ -59,11 +63,11 @@ def test_each_docstring_has_an_example_that_holds(name):
 
 def test_the_api_page_lists_every_export():
     assert set(re.findall(r"::: optim_transforms\.(\S+)", PAGES["api.md"])) == EXPORTS.keys()
+    assert set(re.findall(r"^\| `(\S+)` \| \w", PAGES["api.md"], re.MULTILINE)) == EXPORTS.keys()
 
 
-@pytest.mark.parametrize("name", ot.pytorch.__all__)
-def test_each_function_of_pytorch_lists_its_arguments(name):
-    function = getattr(ot.pytorch, name)
-    section = inspect.getdoc(function).split("Args:\n")[1].split("\n\n")[0]
-    listed = re.findall(r"^    (\w+):", section, re.MULTILINE)
-    assert listed == list(inspect.signature(function).parameters)
+@pytest.mark.parametrize("name", [n for n, x in EXPORTS.items() if inspect.isfunction(x)])
+def test_each_function_lists_its_arguments(name):
+    section = inspect.getdoc(EXPORTS[name]).partition("Args:\n")[2].split("\n\n")[0]
+    listed = re.findall(r"^    \*?(\w+):", section, re.MULTILINE)
+    assert sorted(listed) == sorted(inspect.signature(EXPORTS[name]).parameters)

@@ -28,7 +28,16 @@ def adam(
     """Adam: θ ← θ - η m̂/(√v̂ + ε). A drop-in for `optax.adam`.
 
     m̂ and v̂ are bias-corrected moving averages of g and g² (Kingma and Ba, arXiv 1412.6980).
-    The arguments after the rate are those of `scale_by_adam`.
+
+    Args:
+        learning_rate: η.
+        b1: The decay of the first moment m, in [0, 1).
+        b2: The decay of the second moment v, in [0, 1).
+        eps: ε, which is added outside the root.
+        eps_root: Added inside the root.
+        mu_dtype: The dtype of m, such as bfloat16 or int8.
+        nesterov: Use NAdam's look-ahead for m̂.
+        nu_dtype: The dtype of v, likewise.
 
     Examples:
         >>> tx = ot.adam(0.5, b1=0.5, b2=0.75)
@@ -54,8 +63,19 @@ def adamw(
 ) -> Transformation:
     """AdamW: θ ← θ - η (m̂/(√v̂ + ε) + λθ). A drop-in for `optax.adamw`.
 
-    The usual first choice (Loshchilov and Hutter, arXiv 1711.05101). `weight_decay` and `mask` go
-    to `add_decayed_weights`, and the other arguments to `scale_by_adam`.
+    The usual first choice (Loshchilov and Hutter, arXiv 1711.05101).
+
+    Args:
+        learning_rate: η.
+        b1: The decay of the first moment m, in [0, 1).
+        b2: The decay of the second moment v, in [0, 1).
+        eps: ε, which is added outside the root.
+        eps_root: Added inside the root.
+        mu_dtype: The dtype of m, such as bfloat16 or int8.
+        weight_decay: λ.
+        mask: The parameters to decay, as for `add_decayed_weights`. By default, all.
+        nesterov: Use NAdam's look-ahead for m̂.
+        nu_dtype: The dtype of v, likewise.
 
     Examples:
         >>> tx, params = ot.adamw(0.5, b1=0.5, b2=0.75, weight_decay=0.25), jnp.array([2.0])
@@ -83,6 +103,16 @@ def nadam(
     """NAdam: `adam` with m̂ = β₁m/(1-β₁ᵗ⁺¹) + (1-β₁) g/(1-β₁ᵗ). A drop-in for `optax.nadam`.
 
     It brings Nesterov's look-ahead to Adam (Dozat, 2016).
+
+    Args:
+        learning_rate: η.
+        b1: The decay of the first moment m, in [0, 1).
+        b2: The decay of the second moment v, in [0, 1).
+        eps: ε, which is added outside the root.
+        eps_root: Added inside the root.
+        mu_dtype: The dtype of m, such as bfloat16 or int8.
+        nesterov: Use NAdam's look-ahead for m̂.
+        nu_dtype: The dtype of v, likewise.
 
     Examples:
         >>> tx = ot.nadam(0.75, b1=0.5, b2=0.75)

@@ -30,7 +30,18 @@ def lamb(
 
     Each leaf moves by the same fraction η of its norm, which suits very large batches (You et al.,
     arXiv 1904.00962). The norms are of the whole leaf, stacked or not. If either is 0, the ratio
-    is 1. The arguments are those of `adamw`.
+    is 1. The ratio applies to biases and gains too, as in Optax.
+
+    Args:
+        learning_rate: η.
+        b1: The decay of the first moment m, in [0, 1).
+        b2: The decay of the second moment v, in [0, 1).
+        eps: ε, which is added outside the root.
+        eps_root: Added inside the root.
+        weight_decay: λ.
+        mask: The parameters to decay, as for `add_decayed_weights`. By default, all.
+        mu_dtype: The dtype of m, such as bfloat16 or int8.
+        nu_dtype: The dtype of v, likewise.
 
     Examples:
         >>> tx, params = ot.lamb(0.5), jnp.array([8.0])

@@ -51,7 +51,8 @@ def schedule_free_adamw(
         b2: The decay of the second moment v, in [0, 1).
         eps: ε.
         weight_decay: λ.
-        weight_lr_power: A step's weight in x is the largest rate so far, to this power.
+        weight_lr_power: A step's weight in x is the largest learning rate up to the next step's,
+            to this power. Optax looks one step ahead too.
         state_dtype: The dtype of the buffer `gap`, which is z - x. bfloat16 and int8 are rounded
             stochastically. The gap hardly decays, so int8's errors build up in it: prefer bfloat16.
         mask: As for `add_decayed_weights`.

@@ -29,13 +29,17 @@ def natural_gradient(
     """Steepest descent in KL divergence: v = (F + δI)⁻¹g; θ ← θ - ηv.
 
     Undamped, the step does not depend on how the model is parametrized (Amari, 1998). Call it as
-    `update(grads, state, params, batch=x)`. The other arguments are those of
-    `scale_by_inverse_fisher`.
+    `update(grads, state, params, batch=x)`.
 
     Args:
         learning_rate: η. 1 is the natural size.
+        model: `model(params, batch)` returns logits or means, as for `scale_by_inverse_fisher`.
+        likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"`, or a function for the mean KL.
+        damping: δ. With `adaptive`, only its first value.
         momentum: SPRING's μ, which makes v = (F + δI)⁻¹(g + δμ v_previous); or `None`.
         max_kl: Shrinks the step d, where needed, until ½ dᵀFd = max_kl; or `None`.
+        solver: `"dense"`, `"sample_space"`, `"cg"`, or `"auto"` to choose by size.
+        max_iterations: The limit for conjugate gradients.
         adaptive: Tune δ as `gauss_newton` does, from `damping` on. It also rises with the noise
             between batches. This takes the place of `momentum` and `max_kl`.
         loss: `loss(params, batch)`, the scalar of which `grads` is the gradient. `adaptive` needs

@@ -21,9 +21,15 @@ def newton(
 ) -> Transformation:
     """Newton's method: θ ← θ - η (H + δI)⁻¹g. It descends even where H is indefinite.
 
-    Use it for small, smooth problems. Call it as `update(grads, state, params, batch=x)`. With
-    `adaptive`, δ tunes itself as in `gauss_newton`, and the loss never climbs. The other arguments
-    are those of `scale_by_inverse_hessian`.
+    Use it for small, smooth problems. Call it as `update(grads, state, params, batch=x)`.
+
+    Args:
+        learning_rate: η. 1 is the natural size.
+        loss: `loss(params, batch)`, the scalar of which `grads` is the gradient.
+        damping: δ. With `adaptive`, only its first value.
+        solver: `"dense"` for up to 8192 parameters, `"cg"` for any size, or `"auto"`.
+        max_iterations: The limit for conjugate gradients.
+        adaptive: Tune δ as `gauss_newton` does, so that the loss never climbs.
 
     Examples:
         At a maximum's flank, plain Newton would climb. This descends:

@@ -112,13 +112,25 @@ def adamuon(
     """AdaMuon: `muon` with a second moment for each entry of the orthogonalized update.
 
     O = NS(sign(N)); V ← βV + (1-β) O²; the direction is O/(√V + ε), scaled in each matrix to an
-    RMS of s/√max(inputs, outputs), which is 0.2 by default (arXiv 2507.11005). The other
-    arguments are those of `muon`.
+    RMS of s/√max(inputs, outputs), which is 0.2 by default (arXiv 2507.11005).
 
     Args:
+        learning_rate: η.
+        momentum: β, in [0, 1).
+        nesterov: Without it, N = M.
+        weight_decay: λ, for the matrices only.
+        coefficients: How to orthogonalize, as for `orthogonalize`.
+        matrices: A table from `trace_matrices`, or overrides for `find_matrices`.
+        fallback: A complete optimizer for the other leaves, as for `muon`.
+        mu_dtype: The dtype of M, and of the default fallback's first moment.
         sign: Without it, O = NS(N).
         eps: ε.
         nu_dtype: The dtype of V, and of the default fallback's second moment.
+        cautious: Decay only the entries that the step shrinks anyway.
+        layout: `"pytorch"` or `"maxtext"`, if the tree has that framework's names and axes.
+        matmul_dtype: The format of the large products, as for `orthogonalize`.
+        hold_idle: A matrix whose gradient is exactly zero gets only its weight decay.
+        scaling: s, as for `muon`.
 
     Examples:
         >>> tx, grads = ot.adamuon(1.0), jnp.array([[1.0, 2.0], [3.0, -4.0]])
@@ -168,12 +180,24 @@ def normuon(
     """NorMuon: `muon` with one second moment for each output neuron, at almost no extra memory.
 
     O = NS(N); v ← β₂v + (1-β₂) mean(O²); the direction is O/(√v + ε), scaled in each matrix to an
-    RMS of s/√max(inputs, outputs), which is 0.2 by default (arXiv 2510.05491). The other
-    arguments are those of `muon`.
+    RMS of s/√max(inputs, outputs), which is 0.2 by default (arXiv 2510.05491).
 
     Args:
+        learning_rate: η.
+        momentum: β, in [0, 1).
+        nesterov: Without it, N = M.
+        weight_decay: λ, for the matrices only.
+        coefficients: How to orthogonalize, as for `orthogonalize`.
+        matrices: A table from `trace_matrices`, or overrides for `find_matrices`.
+        fallback: A complete optimizer for the other leaves, as for `muon`.
+        mu_dtype: The dtype of M, and of the default fallback's first moment.
         b2: β₂, in [0, 1).
         eps: ε.
+        cautious: Decay only the entries that the step shrinks anyway.
+        layout: `"pytorch"` or `"maxtext"`, if the tree has that framework's names and axes.
+        matmul_dtype: The format of the large products, as for `orthogonalize`.
+        hold_idle: A matrix whose gradient is exactly zero gets only its weight decay.
+        scaling: s, as for `muon`.
 
     Examples:
         >>> print(ot.explain(ot.normuon(1e-3), jnp.zeros((8, 3))).rows[0].bytes)  # mu and nu
