@@ -1,6 +1,7 @@
 """The states of Optax that keep our quantities in another form."""
 
 import chex
+import jax.numpy as jnp
 import optax
 import pytest
 
@@ -62,3 +63,18 @@ def test_an_optax_run_resumes(standard_promotion, name, options, frozen):
 def test_buffers_do_not_move_into_another_method(standard_promotion, old, new):
     with pytest.raises(ValueError, match=r"another kind|not for|dropped"):
         ot.transfer_state(old.init(PARAMS), new, PARAMS)
+
+
+def test_the_manuals_ways_to_restart_a_schedule_or_the_moments(standard_promotion):
+    params = {"bias": jnp.ones(2)}
+    tx = ot.muon(lambda step: 1.0 + step)
+    state = run(tx, params, params, 3)[1]
+
+    def next_step(state):
+        return float(tx.update({"bias": -params["bias"]}, state, params)[0]["bias"][0])
+
+    usual, zero = next_step(state), jnp.int32(0)
+    assert next_step(optax.tree.set(state, count=zero)) == usual
+    assert next_step(optax.tree.set(state, count=zero, step=zero)) == pytest.approx(usual / 4)
+    fresh = optax.tree.set(tx.init(params), count=state.count, step=state.count)
+    assert next_step(fresh) == pytest.approx(4)
