@@ -42,6 +42,8 @@ def warmup_stable_decay(
     if isinstance(total, float) and isinstance(warmup, float) and warmup > total:
         raise ValueError(f"warmup_steps is {warmup_steps}, but total_steps is only {total_steps}")
 
+    end = total if isinstance(total, float) and total >= 2**31 else total_steps
+
     def share(done: jax.Array, length: Scalar) -> jax.Array:
         """clip(done/length, 0, 1), which is a jump at a length of 0."""
         ramp = jnp.clip(done / jnp.where(length > 0, length, 1), 0, 1)
@@ -50,7 +52,8 @@ def warmup_stable_decay(
     def schedule(step: Any) -> jax.Array:
         with jax.numpy_dtype_promotion("standard"):
             # Steps are subtracted as they are given, since float32 cannot count beyond 2**24.
-            left = jnp.asarray(total_steps - step, float)
+            is_unsigned = jnp.issubdtype(jnp.result_type(step), jnp.unsignedinteger)
+            left = jnp.asarray(end - (jnp.asarray(step, int) if is_unsigned else step), float)
             falling = floor + (1 - floor) * share(left, total - warmup if decay is None else decay)
             return peak * jnp.minimum(share(jnp.asarray(step, float) + 1, warmup), falling)
 

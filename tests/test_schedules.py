@@ -40,3 +40,8 @@ def test_warmup_stable_decay_with_plain_and_traced_arguments(arguments):
 def test_bad_arguments_are_named(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         ot.warmup_stable_decay(**{"peak": 1, "total_steps": 10} | wrong)
+
+
+def test_an_unsigned_step_and_a_run_longer_than_int32():
+    assert ot.warmup_stable_decay(1.0, 10, 2)(jnp.uint32(11)) == 0
+    assert ot.warmup_stable_decay(1.0, 2**32)(jnp.int32(2**30)) == 0.75

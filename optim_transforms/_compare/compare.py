@@ -1,9 +1,7 @@
 """`compare`: tunes each optimizer's learning rate, and races them on fresh seeds."""
 
-import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +10,14 @@ import numpy as np
 
 from optim_transforms._compare import rate_search
 from optim_transforms._compare.comparison import Comparison, Row
-from optim_transforms._compare.progress import Begin, shown
-from optim_transforms._compare.trainer import Point, Run, Trainer, loaded
+from optim_transforms._compare.progress import shown
+from optim_transforms._compare.task import Task
+from optim_transforms._compare.trainer import Point, Trainer
 from optim_transforms._core import checks
 from optim_transforms._core.settings import POSITIVE, number
 from optim_transforms._core.types import AnyTransformation, PyTree, Schedule
 from optim_transforms._schedules import warmup_stable_decay
 
-_POINTS = 10  # on a learning curve
 Rates = Sequence[float] | None
 
 
@@ -75,7 +73,7 @@ def compare(
     checks.integer("seeds", seeds, least=1)
     checks.flags(progress=progress)
     rates = _rates_by_name(learning_rates, optimizers)
-    task = _Task(loss, init, batches, int(steps), evaluate, schedule or _default_schedule)
+    task = Task(loss, init, batches, int(steps), evaluate, schedule or _default_schedule)
     trainers = {name: Trainer(_by_table(build), loss) for name, build in optimizers.items()}
     state_bytes = task.check_and_compile(trainers)
 
@@ -97,75 +95,7 @@ def compare(
             trials=trials,
             curve=tuple(map(_mean_point, zip(*runs, strict=False))),
         )
-    return Comparison(rows, curves)
-
-
-@dataclasses.dataclass
-class _Task:
-    """What all the runs of a comparison share."""
-
-    loss: Callable[..., Any]
-    init: Callable[[jax.Array], PyTree]
-    batches: Callable[[int], Iterable[Any]]
-    steps: int
-    evaluate: Callable[[PyTree], Any] | None
-    schedule: Callable[[float, int], Any]
-
-    def train(self, trainer: Trainer, begin: Begin, rate: float, seed: int) -> list[Point]:
-        stops = sorted({math.ceil(self.steps * (at + 1) / _POINTS) for at in range(_POINTS)})
-        on_steps = begin(f"learning rate {rate:.3g}, seed {seed}")
-        run = self._start(trainer, rate, seed, self.batches(seed))
-        return [*run.curve(stops, self.evaluate, on_steps)]
-
-    def check_and_compile(self, trainers: Mapping[str, Trainer]) -> dict[str, int]:
-        """Raises what errors it can before any training. Returns the bytes of each state."""
-        signatures = {"loss": "(params, batch)", "init": "(key)", "batches": "(seed)"}
-        signatures |= {"schedule": "(peak, steps)", "evaluate": "(params)"}
-        for argument, signature in signatures.items():
-            function = getattr(self, argument)
-            if not (callable(function) or (argument, function) == ("evaluate", None)):
-                kind = type(function).__name__
-                raise ValueError(f"{argument} must be a function {signature}, got a {kind}")
-        batch = self._first_batch()
-        state_bytes: dict[str, int] = {}
-        for name, trainer in trainers.items():
-            try:
-                trainer.compile(run := self._start(trainer, 1e-3, 0, ()), batch)
-            except Exception as error:
-                error.add_note(f"compare was compiling the step of optimizers[{name!r}].")
-                raise
-            if self.evaluate and not state_bytes:
-                _check_score(self.evaluate(run.params()))
-            state_bytes[name] = sum(leaf.nbytes for leaf in jax.tree.leaves(run.state))
-            del run
-        return state_bytes
-
-    def _first_batch(self) -> Any:
-        source = self.batches(0)
-        if not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
-            raise ValueError(f"batches(seed) must return an iterable, got {source!r}")
-        if isinstance(source, Iterator) and source is self.batches(0):
-            raise ValueError("batches(seed) must start afresh, but it returns one iterator again.")
-        if isinstance(source, Sequence | np.ndarray | jax.Array) and len(source) < self.steps:
-            raise ValueError(f"batches(seed) has {len(source)} batches, but steps is {self.steps}.")
-        for batch in source:
-            return loaded(batch)
-        raise ValueError("batches(seed) gives no batch.")
-
-    def _start(self, trainer: Trainer, peak: float, seed: int, batches: Iterable[Any]) -> Run:
-        # A table of the rates is traced, since many of Optax's schedules refuse a traced peak.
-        with jax.numpy_dtype_promotion("standard"):
-            given = self.schedule(peak, self.steps)
-            table = jax.vmap(given if callable(given) else lambda _: given)(
-                jnp.arange(self.steps + 1, dtype=jnp.int32)
-            )
-        if jnp.shape(table) != (self.steps + 1,) or not np.all(np.asarray(table) >= 0):
-            raise ValueError(
-                "schedule(peak, steps) must give one rate of at least 0 for each step."
-            )
-        return trainer.start(
-            {"rates": table.astype(float)}, self.init(jax.random.key(seed)), batches
-        )
+    return Comparison(rows, curves, tuple(task.doubts))
 
 
 def _default_schedule(peak: float, steps: int) -> Schedule:
@@ -198,11 +128,6 @@ def _check_optimizers(optimizers: Any) -> None:
                 f"optimizers[{name!r}] is a {type(build).__name__}. Give each name, a string, a "
                 f"function that makes the optimizer from a learning-rate schedule, {example}."
             )
-
-
-def _check_score(score: Any) -> None:
-    if not hasattr(score, "__float__") or np.ndim(score):
-        raise ValueError(f"evaluate(params) must return one number, got {score!r}")
 
 
 def _rates_by_name(given: Any, names: Iterable[str]) -> dict[str, Rates]:

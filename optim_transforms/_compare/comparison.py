@@ -37,6 +37,7 @@ class Comparison:
 
     rows: Mapping[str, Row]
     curves: Mapping[str, Sequence[Sequence[Point]]]
+    _doubts: tuple[str, ...] = ()
 
     @property
     def best(self) -> str | None:
@@ -45,8 +46,9 @@ class Comparison:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """A sentence for each optimizer that diverged, or whose best rate may be out of range."""
-        return tuple(line for name, row in self.rows.items() for line in _warnings(name, row))
+        """A sentence for each optimizer that diverged, or whose result may not be a fair one."""
+        own = (line for name, row in self.rows.items() for line in _warnings(name, row))
+        return (*self._doubts, *own)
 
     def plot(self) -> Any:
         """A Matplotlib figure of the score against steps, seconds and the learning rate."""

@@ -9,12 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from optim_transforms._core import checks, dtypes, paths
-from optim_transforms._core.states import AveragedState, LossScaleState
+from optim_transforms._compare.user_model import Constants, checked_loss, loaded, split
+from optim_transforms._core import checks, paths
+from optim_transforms._core.states import (
+    AdaptiveCurvatureState,
+    AveragedState,
+    CurvatureState,
+    LossScaleState,
+)
 from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._engine import sharding
 from optim_transforms._inspect.abstract_state import abstract_state
 from optim_transforms._inspect.actual_params import LOOK_AHEAD, actual_params
 from optim_transforms._wrappers.averaged import averaged_params
@@ -42,71 +48,72 @@ class Trainer:
 
     def __init__(self, build: Callable[..., AnyTransformation], loss: Callable[..., Any]) -> None:
         self._build, self._loss = build, loss
-        self._programs: tuple[Any, Any] | None = None
+        self._init = jax.jit(self._first)
+        self._step = jax.jit(self._next, donate_argnums=(0, 1))
+        self._shardings: list[Any] = []
         self._traces = 0
         self.compile_seconds = 0.0
 
     def start(self, numbers: Mapping[str, Any], params: PyTree, batches: Iterable[Any]) -> "Run":
         """A run from a copy of `params`."""
-        trained, rest = _split(params)
-        init, _ = self._programs = self._programs or self._jitted(numbers, trained)
-        trained, state = init(numbers, trained)
+        trained, rest = split(params)
+        if not self._shardings and any(len(x.devices()) > 1 for x in jax.tree.leaves(trained)):
+            state = abstract_state(self._optimizer(numbers), trained)
+            self._shardings = [leaf.sharding for leaf in jax.tree.leaves((trained, state))]
+        trained, state = self._init(numbers, trained)
         return Run(self, numbers, trained, state, rest, iter(batches))
 
     def compile(self, run: "Run", batch: Any) -> None:
         """Compiles the step ahead of time, and so raises any error that tracing it would."""
-        assert self._programs
         start = time.perf_counter()
-        self._programs[1].lower(run.trained, run.state, run.rest, run.numbers, batch).compile()
+        self._step.lower(run.trained, run.state, run.rest, run.numbers, batch).compile()
         self.compile_seconds += time.perf_counter() - start
 
     def step(self, run: "Run", batch: Any) -> jax.Array:
         """Starts a step of `run`, and returns its loss. A new shape of batch compiles again."""
-        assert self._programs
         start, traces = time.perf_counter(), self._traces
-        (run.trained, run.state), value = self._programs[1](
+        (run.trained, run.state), value = self._step(
             run.trained, run.state, run.rest, run.numbers, batch
         )
         if self._traces > traces:
             self.compile_seconds += time.perf_counter() - start
         return value
 
-    def _jitted(self, numbers: Mapping[str, Any], trained: PyTree) -> tuple[Any, Any]:
-        def init(numbers: Mapping[str, Any], trained: PyTree) -> tuple[PyTree, Any]:
-            return jax.tree.map(jnp.copy, trained), self._optimizer(numbers).init(trained)
+    def _first(self, numbers: Mapping[str, Any], trained: PyTree) -> tuple[PyTree, Any]:
+        return self._pinned(jax.tree.map(jnp.copy, trained), self._optimizer(numbers).init(trained))
 
-        layout = None
-        if any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(trained)):
-            # Left to itself, the compiler would shard the results otherwise, and compile again.
-            state = abstract_state(self._optimizer(numbers), trained)
-            layout = jax.tree.map(lambda leaf: leaf.sharding, (trained, state))
-        step = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=(layout, None))
-        return jax.jit(init, out_shardings=layout), step
+    def _pinned(self, trained: PyTree, state: Any) -> tuple[PyTree, Any]:
+        """Left to itself, the compiler would shard these otherwise, and then compile again."""
+        if not self._shardings:
+            return trained, state
+        arrays, structure = jax.tree.flatten((trained, state))
+        return jax.tree.unflatten(structure, map(sharding.put, arrays, self._shardings))
 
     def _optimizer(self, numbers: Mapping[str, Any]) -> Any:
         checks.transformation("The optimizer", tx := self._build(**numbers))
         return optax.with_extra_args_support(tx)
 
-    def _step(
-        self, trained: PyTree, state: Any, rest: "_Rest", numbers: Mapping[str, Any], batch: Any
+    def _next(
+        self, trained: PyTree, state: Any, rest: Constants, numbers: Mapping[str, Any], batch: Any
     ) -> tuple[tuple[PyTree, Any], jax.Array]:
         self._traces += 1
 
         def value_fn(trained: PyTree, batch: Any = batch) -> jax.Array:
-            value = self._loss(rest.joined(trained), batch)
-            if not dtypes.is_floating(value) or jnp.ndim(value):
-                raise ValueError(f"loss(params, batch) must return one scalar, got {value!r}")
-            return jnp.asarray(value)
+            return checked_loss(self._loss, rest.joined(trained), batch)
 
         value, backward = jax.vjp(value_fn, trained)
-        scales = paths.find(lambda node: isinstance(node, LossScaleState), state)
+        scales = _find(LossScaleState, state)
         (grads,) = backward(jnp.full_like(value, scales[0].loss_scale if scales else 1))
         grads = jax.tree.map(jnp.conj, grads)
+        # A curvature method calls the model itself, so it needs the functions of a module too.
+        is_whole = _find(CurvatureState | AdaptiveCurvatureState, state)
+        extra = {"batch": batch, "value": value, "grad": grads, "value_fn": value_fn}
         updates, state = self._optimizer(numbers).update(
-            grads, state, trained, batch=batch, value=value, grad=grads, value_fn=value_fn
+            grads, state, rest.joined(trained) if is_whole else trained, **extra
         )
+        updates = paths.replace_leaves(updates, dict.fromkeys(rest.arrays))
         with jax.numpy_dtype_promotion("standard"):
-            return (optax.apply_updates(trained, updates), state), value
+            return self._pinned(optax.apply_updates(trained, updates), state), value
 
 
 @dataclasses.dataclass
@@ -117,7 +124,7 @@ class Run:
     numbers: Mapping[str, Any]
     trained: PyTree
     state: Any
-    rest: "_Rest"
+    rest: Constants
     batches: Iterator[Any]
     steps: int = 0
     seconds: float = 0.0
@@ -139,10 +146,14 @@ class Run:
 
     def params(self) -> PyTree:
         """The parameters to evaluate."""
-        for kinds, read in ((AveragedState, averaged_params), (LOOK_AHEAD, actual_params)):
-            if paths.find(lambda node, kinds=kinds: isinstance(node, kinds), self.state):  # type: ignore[misc]
-                return self.rest.joined(read(self.state, self.trained))
-        return self.rest.joined(self.trained)
+        params = self.trained
+        if _find(AveragedState, self.state):
+            params = averaged_params(self.state, params)
+        elif _find(LOOK_AHEAD, self.state):
+            params = actual_params(self.state, params)
+        elif found := _find(optax.contrib.ScheduleFreeState, self.state):
+            params = optax.contrib.schedule_free_eval_params(found[0], params)
+        return self.rest.joined(params)
 
     def curve(
         self,
@@ -165,40 +176,5 @@ class Run:
                 return
 
 
-def loaded(batch: Any) -> Any:
-    """`batch` on a device. It is copied, since a loader may fill one buffer again and again."""
-    return jax.tree.map(
-        lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.asarray(x).copy()), batch
-    )
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Rest:
-    """The leaves that do not train: arrays such as integers, and the functions of a module."""
-
-    arrays: dict[str, Any]
-    objects: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})
-
-    def joined(self, trained: PyTree) -> PyTree:
-        return paths.replace_leaves(trained, self.arrays | dict(self.objects))
-
-
-def _split(params: PyTree) -> tuple[PyTree, _Rest]:
-    def as_array(path: Any, leaf: Any) -> Any:
-        # A Python float in a module's attribute is a constant, such as a dropout's rate.
-        is_attribute = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
-        is_value = isinstance(leaf, np.ndarray | np.generic) or (
-            isinstance(leaf, jax.Array) and dtypes.is_floating(leaf)
-        )
-        if is_value or (isinstance(leaf, float) and not is_attribute):
-            return dtypes.as_array(leaf, dtypes.dtype_of(leaf))
-        return leaf
-
-    named = paths.named_leaves(params := jax.tree.map_with_path(as_array, params))
-    objects = {name: x for name, x in named.items() if not isinstance(x, jax.Array)}
-    arrays = {n: x for n, x in named.items() if n not in objects and not dtypes.is_floating(x)}
-    if len(objects) + len(arrays) == len(named):
-        raise ValueError(f"init(key) must return floating-point arrays, got {params!r}")
-    trained = paths.replace_leaves(params, dict.fromkeys(arrays | objects))
-    return trained, _Rest(arrays, tuple(objects.items()))
+def _find(kinds: Any, state: Any) -> list[Any]:
+    return paths.find(lambda node: isinstance(node, kinds), state)

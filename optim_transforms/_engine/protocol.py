@@ -10,6 +10,7 @@ import optax
 
 from optim_transforms._core import dtypes, paths, roles
 from optim_transforms._core.settings import Setting
+from optim_transforms._core.states import OptimizerState
 from optim_transforms._core.types import PyTree, Scalar, Transformation
 from optim_transforms._engine import leaves, sharding
 
@@ -68,6 +69,23 @@ def with_argument(extra: dict[str, Any], name: str, value: Any) -> dict[str, Any
 def holds_ours(state: Any) -> bool:
     """Whether a state of this library lies anywhere in `state`."""
     return bool(paths.find(roles.of, state))
+
+
+def takes_float32(state: Any) -> bool:
+    """Whether the transformation of `state` can be given wider gradients than the user's.
+
+    A stage of Optax that keeps half-precision buffers needs gradients of that dtype.
+    """
+
+    def has_half_buffers(tree: Any) -> bool:
+        for node in paths.find(lambda node: roles.of(node) or dtypes.is_half(node), tree):
+            inner = [getattr(node, f) for f, r in roles.of(node).items() if r is roles.Role.INNER]
+            is_widened = isinstance(node, OptimizerState)
+            if dtypes.is_half(node) or (not is_widened and has_half_buffers(inner)):
+                return True
+        return False
+
+    return holds_ours(state) and not has_half_buffers(state)
 
 
 def new_counter() -> jax.Array:

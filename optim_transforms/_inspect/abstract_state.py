@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import protocol
+from optim_transforms._engine.sharding import axes_of_each
 from optim_transforms._inspect import state_tree
 
 
@@ -68,8 +69,11 @@ def compile_init(tx: AnyTransformation, params: PyTree) -> CompiledInit:
     def described(shape: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
         name, is_ours = buffers.get(id(shape), ("", True))
         # Optax's buffers follow their parameters only when `init` runs outside jit.
-        if not is_ours and sharding.is_fully_replicated and shape.shape == jnp.shape(arrays[name]):
-            sharding = inputs[name].with_memory_kind(sharding.memory_kind)
+        if not is_ours and sharding.is_fully_replicated and isinstance(inputs[name], NamedSharding):
+            extra = shape.ndim - jnp.ndim(arrays[name])  # L-BFGS keeps a history along one more
+            if extra >= 0 and shape.shape[extra:] == jnp.shape(arrays[name]):
+                spec = PartitionSpec(*[None] * extra, *axes_of_each(inputs[name].spec))
+                sharding = NamedSharding(inputs[name].mesh, spec, memory_kind=sharding.memory_kind)
         return shape.update(sharding=sharding)
 
     leaves = list(map(described, shapes, jax.tree.leaves(compiled.output_shardings)))

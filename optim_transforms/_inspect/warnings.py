@@ -44,6 +44,11 @@ def find(root: Stage, params: Mapping[str, Any]) -> Iterator[str]:
                 "Warning: optax.apply_if_finite is inside a grouped with starts=, so each group "
                 "skips by itself, and their schedules drift apart. Put it around grouped."
             )
+        if _wrapper(node) == "guarded" and any(map(_has_several_stages, node.lineage())):
+            yield (
+                "Warning: guarded is one of several stages of a chain or a partition. The others "
+                "see scaled or bad gradients, and still run in a skipped step. Put it around them."
+            )
         if frozen := sorted(_frozen_unseen(node)):
             yield (
                 f"Warning: guarded counts the gradient of {some(frozen)}, though it does not move: "
@@ -60,6 +65,10 @@ def find(root: Stage, params: Mapping[str, Any]) -> Iterator[str]:
             "minus signs, and ascends unless a third undoes one. Pass its blocks, such as "
             "scale_by_adam(), or use optax.chain."
         )
+
+
+def _has_several_stages(node: Stage) -> bool:
+    return (node.is_chain and len(node.children) > 1) or isinstance(node.value, optax.MaskedState)
 
 
 def _frozen_unseen(node: Stage) -> set[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from optim_transforms._core import dtypes, paths
 from optim_transforms._core.roles import Role
 from optim_transforms._core.settings import Time
-from optim_transforms._core.states import GapState, Quantized
+from optim_transforms._core.states import GapState, LossScaleState, Quantized
 from optim_transforms._core.types import PyTree
 from optim_transforms._engine import leaves, sharding, storage
 from optim_transforms._inspect import state_tree
@@ -51,6 +51,7 @@ def fill_state(
     dated = {node: count for node, count in steps.items() if count is not None}
 
     _refuse_lost_time(root, run)
+    _refuse_other_loss_scale(sources)
 
     shared = {node: _carried(node, pairs.get(node), sources, run, n) for node, n in dated.items()}
     for node, weight in _carried_weights(root, run.old, sources).items():
@@ -109,6 +110,22 @@ def _refuse_lost_time(root: Stage, run: SavedRun) -> None:
             raise ValueError(
                 f"{paths.label(source.name)} has taken {source.step} of the run's {steps} steps, "
                 "so its schedules would go back. Keep it under grouped, with its start."
+            )
+
+
+def _refuse_other_loss_scale(sources: Sources) -> None:
+    def scales(node: Stage) -> list[float]:
+        found = (n.shared["loss_scale"] for n in node.walk() if isinstance(n.value, LossScaleState))
+        return [float(*jax.tree.leaves(scale)) for scale in found]
+
+    for node, taken in sources.items():
+        if not (taken and node.fields(Role.TALLY) and taken[0].node):
+            continue
+        old, new = scales(taken[0].node), scales(node)
+        if len(old) != len(new) and math.prod(old) != math.prod(new):
+            raise ValueError(
+                "The accumulated gradients have another loss scale than the new optimizer expects. "
+                "Turn loss_scale on or off right after a real step."
             )
 
 

@@ -163,7 +163,7 @@ def _update(
 
     def move() -> tuple[dict[str, jax.Array], jax.Array, Any]:
         # Half precision could round a clipped gradient to 0. Optax's own stages need their dtype.
-        if not (unrounded.keys() & group.present and protocol.holds_ours(old.inner_state)):
+        if not (unrounded.keys() & group.present and protocol.takes_float32(old.inner_state)):
             return run(gradients)
         steps, count, state = run(paths.replace_leaves(gradients, unrounded))
         return protocol.cast_like(steps, shapes()), count, state

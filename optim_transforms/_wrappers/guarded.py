@@ -112,7 +112,7 @@ def guarded(
                 return updates, extra
             arrays = norm.clip(arrays, limit(time)) if limit else arrays
             # Half precision could round these to 0, but Optax's own stages need their dtype.
-            if not protocol.holds_ours(state.inner_state):
+            if not protocol.takes_float32(state.inner_state):
                 arrays = {n: x.astype(leaves.output_dtype(trained[n])) for n, x in arrays.items()}
             return paths.replace_leaves(updates, arrays), others
 

@@ -207,6 +207,62 @@ def test_sharded_parameters_stay_so(kind):
         assert sharded.rows[name].loss == pytest.approx(whole.rows[name].loss, rel=1e-4)
 
 
+def test_a_plain_leaf_beside_sharded_ones_and_a_new_function_in_each_model():
+    class Model(eqx.Module):
+        w: jax.Array
+        bias: jax.Array
+        activation: object = eqx.field(static=True)
+
+    def make(_):
+        w = jax.device_put(jnp.eye(3, 8), NamedSharding(grid(AxisType.Auto), P(None, "x")))
+        return Model(w, jnp.zeros(()), lambda x: x)
+
+    def error(model, x):
+        return loss(model.activation(model.w) + model.bias, x)
+
+    assert compare(init=make, loss=error, learning_rates=[0.5], seeds=1).rows["SGD"].loss < 0.1
+
+
+def test_a_curvature_method_gets_the_whole_module():
+    def residuals(model, x):
+        return jax.vmap(model)(x)[:, 0] - x[:, 0]
+
+    result = compare(
+        {"": partial(ot.gauss_newton, residuals=residuals)},
+        loss=lambda model, x: jnp.sum(residuals(model, x) ** 2),
+        init=in_equinox,
+        learning_rates=[1.0],
+        seeds=1,
+    )
+    assert result.rows[""].loss < 0.1 * result.rows[""].curve[0].loss
+
+
+def test_statistics_are_not_trained_and_state_that_changes_is_refused():
+    def with_layer(layer, **options):
+        model = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), layer)
+        fixed = {"init": lambda _: model, "loss": lambda model, x: jnp.mean(model(x) ** 2)}
+        return compare(learning_rates=[0.1], seeds=1, **fixed, **options)
+
+    norm = nnx.BatchNorm(3, use_running_average=True, rngs=nnx.Rngs(0))
+    assert with_layer(norm, evaluate=lambda model: model.layers[1].var[0]).rows["SGD"].loss == 1
+    for layer in (nnx.BatchNorm(3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))):
+        with pytest.raises(ValueError, match=r"changes params\['layers/1/"):
+            with_layer(layer)
+
+
+def test_optaxs_schedule_free_is_scored_at_its_mean_as_ours_is():
+    both = {"ours": ot.schedule_free_adamw, "Optax's": optax.contrib.schedule_free_adamw}
+    rows = compare(both, evaluate=lambda w: w[0], learning_rates=[0.1], seeds=1).rows
+    assert rows["ours"].loss == pytest.approx(rows["Optax's"].loss, rel=1e-4)
+
+
+def test_what_may_be_unfair_is_flagged():
+    seeds, slow = itertools.count(), {"slow": lambda rate: ot.accumulate(ot.sgd(rate), 2)}
+    result = compare(slow, batches=lambda _: batches(next(seeds)), learning_rates=[0.1], seeds=1)
+    assert "Seed your loader" in result.warnings[0]
+    assert "slow accumulates" in result.warnings[1]
+
+
 def test_progress_with_and_without_tqdm(capsys, monkeypatch):
     compare(learning_rates=[0.1], seeds=1, progress=True)
     assert "20/20" in capsys.readouterr().err
@@ -232,7 +288,8 @@ ONCE = batches(0)
         ({"batches": lambda _: np.ones((19, 8, 3))}, "has 19 batches"),
         ({"batches": lambda _: None}, "must return an iterable"),
         ({"evaluate": lambda w: w}, "must return one number"),
-        ({"schedule": lambda peak, steps: lambda t: -peak}, "at least 0"),
+        ({"schedule": lambda peak, steps: lambda t: -peak}, "gives -0.001.* at step 0"),
+        ({"batches": lambda _: [{"file": "a.png"}] * 20}, r"batch\['file'\] must be a numeric"),
         ({"steps": 0}, "steps must be"),
         ({"seeds": 0}, "seeds must be"),
         ({"learning_rates": 0.1}, "must be a list"),

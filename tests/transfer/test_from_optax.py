@@ -75,6 +75,8 @@ def test_the_manuals_ways_to_restart_a_schedule_or_the_moments(standard_promotio
 
     usual, zero = next_step(state), jnp.int32(0)
     assert next_step(optax.tree.set(state, count=zero)) == usual
-    assert next_step(optax.tree.set(state, count=zero, step=zero)) == pytest.approx(usual / 4)
-    fresh = optax.tree.set(tx.init(params), count=state.count, step=state.count)
+    assert next_step(optax.tree.set(optax.tree.set(state, count=zero), step=zero)) == pytest.approx(
+        usual / 4
+    )
+    fresh = optax.tree.set(optax.tree.set(tx.init(params), count=state.count), step=state.count)
     assert next_step(fresh) == pytest.approx(4)

@@ -1,4 +1,7 @@
+import functools
+
 import chex
+import flax
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
@@ -77,3 +80,16 @@ def test_a_state_moves_in_and_out_and_explain_recommends_it():
         chex.assert_trees_all_close(*(ot.averaged_params(s, params) for s in (ours, plain)))
     unsharded = nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     assert "for_nnx" not in str(ot.explain(ot.muon(0.1), unsharded))
+
+
+def test_a_placed_state_stays_so_without_eager_sharding():
+    with jax.set_mesh(grid(AxisType.Auto)):
+        model, _ = build(INNER)
+        tx = ot.for_nnx(ot.placed(INNER, nnx.state(model, nnx.Param), shard_over="y"))
+        in_old_flax = functools.partial(flax.config.temp_flip_flag, "always_shard_variable")
+        with getattr(nnx, "use_eager_sharding", in_old_flax)(False):
+            optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        for _ in range(2):
+            buffers = jax.tree.leaves(nnx.state(optimizer))
+            assert {x.sharding.spec for x in buffers if x.ndim == 2} == {P("x", "y")}
+            step(model, optimizer)

@@ -193,3 +193,28 @@ def test_bad_calls():
             tx.update(W, tx.init(W), value=value)
     with pytest.raises(ValueError, match="transfer_state"):
         ot.guarded(ot.sgd(0.1), spikes=6).update(W, tx.init(W))
+
+
+def test_optaxs_half_precision_buffers_beside_ours(standard_promotion):
+    sides = {"a": ot.adam(0.5), "b": optax.apply_if_finite(optax.adam(0.5), 3)}
+    inner, params = (
+        optax.partition(sides, {"a": "a", "b": "b"}),
+        dict.fromkeys("ab", jnp.bfloat16(1)),
+    )
+    for wrapper in (ot.guarded, ot.grouped):
+        updates = run(wrapper(inner, max_norm=1.0), params, params, 1)[2]
+        np.testing.assert_allclose(np.float32([*updates.values()]), -0.5, rtol=0.01)
+
+
+def test_a_guard_that_covers_only_a_part_is_flagged():
+    guard = ot.guarded(ot.sgd(0.1))
+    for tx in (optax.chain(optax.clip_by_global_norm(1), guard), ot.muon(0.1, fallback=guard)):
+        assert "Put it around them" in str(ot.explain(tx, W))
+
+
+def test_the_loss_scale_cannot_change_under_accumulated_gradients():
+    scaled, plain = (ot.accumulate(ot.guarded(ot.sgd(1.0), loss_scale=s), 2) for s in (8, None))
+    for old, new in ((scaled, plain), (plain, scaled)):
+        assert ot.transfer_state(run(old, W, W + 1, 2)[1], new, W).step == 1
+        with pytest.raises(ValueError, match="right after a real step"):
+            ot.transfer_state(run(old, W, W + 1, 1)[1], new, W)

@@ -167,6 +167,12 @@ def test_abstract_state_is_what_init_gives(inner, kind):
     assert_placed_alike(ot.abstract_state(inner, as_shapes), state)
 
 
+def test_abstract_state_shards_the_history_of_lbfgs():
+    params = on(line(AUTO), w=P("x"))
+    pair = ot.abstract_state(tx := optax.lbfgs(), params), tx.init(params)
+    assert_placed_alike(*(state[0].diff_params_memory for state in pair))
+
+
 def test_a_checkpoint_is_restored_on_another_mesh(tmp_path):
     inner, params = ot.guarded(ot.monitored(OPTIMIZERS["int8"], per_leaf=True)), on(line(AUTO))
     tx = ot.placed(inner, params, shard_over="x")

@@ -31,8 +31,12 @@ def _by_name(side: str, bound: Any, params: PyTree, missing: float) -> dict[str,
     if bound is None or (jax.tree_util.all_leaves([bound]) and not np.ndim(bound)):
         entries = [bound] * len(names)
     else:
+        # Beside a list of parameters, an array of bounds has an entry for each.
+        is_listed = (
+            type(params) in (list, tuple) and np.iterable(bound) and not isinstance(bound, dict)
+        )
         try:
-            entries = structure.flatten_up_to(bound)
+            entries = structure.flatten_up_to(type(params)(bound) if is_listed else bound)
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"The {side} of the bounds must be a number, or a tree like params: {error}"

@@ -35,7 +35,7 @@ def linearize(
     if not is_dense:
         raise ValueError(
             "The model has a jax.custom_vjp, so it can only be differentiated in reverse, which "
-            "needs solver='dense' ('auto' takes that for up to 1024 parameters). Or give it a "
+            "needs at most 1024 parameters, or an optimizer with solver='dense'. Or give it a "
             "jax.custom_jvp: in Diffrax, that is adjoint=diffrax.ForwardMode()."
         )
     _, backward = jax.vjp(lambda point: jax.tree.leaves(function(point)), point)

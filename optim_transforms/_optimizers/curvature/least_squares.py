@@ -1,6 +1,5 @@
 """A whole fit in one call: damped Gauss-Newton steps within bounds, until none of them helps."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,19 +8,10 @@ import jax.numpy as jnp
 from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.types import PyTree
 from optim_transforms._engine import leaves, protocol
-from optim_transforms._numerics.elementwise import divide
-from optim_transforms._optimizers.curvature import operators, vectors
+from optim_transforms._optimizers.curvature import fit_step, operators, vectors
 from optim_transforms._optimizers.curvature.bounds import like_params
-from optim_transforms._optimizers.curvature.damping_rule import Trial, accept_and_adapt, bounded
 from optim_transforms._optimizers.curvature.scaled_problem import ScaledProblem
 from optim_transforms._optimizers.curvature.system import Model, Subspace
-
-_FIRST_DAMPING = 1e-3
-# Steps that the loss cannot judge go on while each promises at most this share of the last.
-_CONTRACTION = 0.8
-# A point is stationary if no parameter alone can gain more than this many times the rounding.
-_SLACK = 16
-Box = tuple[jax.Array, jax.Array] | None
 
 
 class Fit(NamedTuple):
@@ -97,119 +87,20 @@ def least_squares(
         lower, upper = (vectors.ravel(space.take(side)) for side in like_params(bounds, params))
         x, box = jnp.clip(x, lower, upper), (lower, upper)
 
-    def advance(search: _Search) -> _Search:
+    def advance(search: fit_step.Search) -> fit_step.Search:
         problem = ScaledProblem(function, search.x, search.sizes)
         eps = max(float(jnp.finfo(dtype).eps) for dtype in precisions)
-        return _advance(search, problem, function, box, eps)
+        return fit_step.advance(search, problem, function, box, eps)
 
     # A GPU or TPU would multiply in TF32 or bfloat16, whose errors the solve amplifies.
     with jax.default_matmul_precision("highest"):
-        last = jax.lax.while_loop(lambda s: ~s.is_done & (s.steps < most), advance, _first(x))
+        last = jax.lax.while_loop(
+            lambda s: ~s.is_done & (s.steps < most), advance, fit_step.start_at(x)
+        )
         loss = jnp.sum(function(last.x) ** 2) / 2
     is_inside = True if box is None else jnp.all(box[0] <= box[1])
-    return Fit(tree(last.x), loss, last.steps, last.is_done & last.is_stationary & is_inside)
-
-
-class _Search(NamedTuple):
-    """A fit in progress.
-
-    Attributes:
-        previous: The last point that had a finite Jacobian.
-        sizes: The largest magnitude of each entry so far.
-        slope: The fall that the last step promised which was too small for the loss to judge.
-        is_undamped: Whether a step with no damping has been tried since the loss last fell.
-    """
-
-    x: jax.Array
-    previous: jax.Array
-    sizes: jax.Array
-    damping: jax.Array
-    slope: jax.Array
-    steps: jax.Array
-    is_undamped: jax.Array
-    is_stationary: jax.Array
-    is_done: jax.Array
-
-
-def _first(x: jax.Array) -> _Search:
-    damping, slope = (jnp.full_like(x, value, shape=()) for value in (_FIRST_DAMPING, jnp.inf))
-    no = jnp.array(False)
-    return _Search(x, x, jnp.abs(x), damping, slope, jnp.int32(0), no, no, no)
-
-
-def _advance(
-    old: _Search, problem: ScaledProblem, function: Callable[..., Any], box: Box, eps: float
-) -> _Search:
-    x, g, r = old.x, problem.gradient, problem.residuals
-    goal = _proposal(problem, x, old.damping, box)
-    step = problem.from_params(goal - x)
-    pushed, slope = problem.push(step), -jnp.vdot(g, step)
-    rounding = eps * (problem.sensitivity + jnp.abs(r))
-    trial = Trial(
-        before=jnp.vdot(r, r) / 2,
-        after=jnp.sum((function(goal) / problem.unit) ** 2) / 2,
-        slope=jnp.abs(slope),  # a step that a bound has cut may point uphill
-        predicted=slope - jnp.vdot(pushed, pushed) / 2,
-        exposure=jnp.vdot(jnp.abs(r) + rounding, rounding) / jnp.finfo(x.dtype).eps,
-        bend=divide(jnp.abs(slope), jnp.vdot(step, step)),
-    )
-    is_taken, damping = accept_and_adapt(trial, old.damping)
-
-    # A small step may only mean a large damping. So the end comes after one with none was tried.
-    goes_on = old.is_undamped & ~(trial.after < trial.before - trial.noise)
-    damping = jnp.where(trial.is_moot & ~old.is_undamped, 0, damping)
-    is_polishing = (trial.slope < _CONTRACTION * old.slope) & (trial.slope > jnp.sum(rounding**2))
-    is_done = trial.is_moot & old.is_undamped & ~(is_polishing & is_taken)
-    is_stationary = _best_gain(problem, x, box) <= _SLACK * trial.noise
-    new = _Search(
-        x=jnp.where(is_taken, goal, x),
-        previous=x,
-        sizes=jnp.maximum(old.sizes, jnp.abs(x)),
-        damping=bounded(damping, old.damping, jnp.array(True)),
-        slope=jnp.where(goes_on, jnp.where(trial.is_moot, trial.slope, old.slope), jnp.inf),
-        steps=old.steps + 1,
-        is_undamped=goes_on | trial.is_moot,
-        is_stationary=is_stationary,
-        is_done=is_done,
-    )
-    # Where the derivatives are not finite, as for a root at its bound of 0, step back.
-    back = old._replace(
-        x=old.previous,
-        damping=bounded(jnp.maximum(8 * old.damping, 1), old.damping, jnp.array(True)),
-        steps=new.steps,
-        is_stationary=jnp.array(False),
-        is_done=jnp.all(x == old.previous) | (old.steps == 0),
-    )
-    is_finite = vectors.is_finite([g, problem.norms, r])
-    return jax.tree.map(lambda a, b: jnp.where(is_finite, a, b), new, back)
-
-
-def _proposal(problem: ScaledProblem, x: jax.Array, damping: jax.Array, box: Box) -> jax.Array:
-    """The point at which a damped step ends."""
-    g, is_free = problem.gradient, problem.norms > 0
-    if box is None:
-        return x - problem.to_params(problem.solve(g, is_free, damping))
-    lower, upper = box
-
-    def hold_at_bounds(_: Any, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        held, is_free = jnp.where(carry[1], x, carry[0]), carry[1]
-        target = g + problem.pull(problem.push(problem.from_params(held - x)))
-        goal = held - problem.to_params(problem.solve(target, is_free, damping))
-        return jnp.clip(goal, lower, upper), is_free & (lower <= goal) & (goal <= upper)
-
-    # An entry that crosses a bound stays there, and the others are solved for again.
-    is_free &= jnp.where(g > 0, x > lower, (x < upper) | (g == 0))
-    return jax.lax.fori_loop(0, min(len(x), 3), hold_at_bounds, (x, is_free))[0]
-
-
-def _best_gain(problem: ScaledProblem, x: jax.Array, box: Box) -> jax.Array:
-    """About the most that moving one parameter alone could lower the scaled loss."""
-    norms = divide(problem.norms, problem.scales)
-    reach = descent = jnp.abs(divide(problem.gradient, norms))
-    if box is not None:
-        room = jnp.where(problem.gradient > 0, x - box[0], box[1] - x)
-        reach = jnp.fmin(descent, room * problem.norms / problem.unit)
-    return jnp.max(descent * reach) / 2
+    converged = last.is_done & last.is_solved & last.is_stationary & is_inside
+    return Fit(tree(last.x), loss, last.steps, converged)
 
 
 def _widened(params: PyTree) -> PyTree:

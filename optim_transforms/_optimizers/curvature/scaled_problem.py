@@ -8,12 +8,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 
+from optim_transforms import _xla
 from optim_transforms._numerics.elementwise import divide
 from optim_transforms._optimizers.curvature import operators, solvers
 from optim_transforms._optimizers.curvature.jacobian import Linear
 
-_PROBES, _CG_ITERATIONS = 8, 200
+_PROBES, _CG_ITERATIONS, _SOLVED = 8, 200, 0.01
 
 # A parameter that hardly matters just now would leap to where it never matters again. So a move of
 # this share of its size is damped at least like one that could cancel all the residuals.
@@ -71,24 +73,44 @@ class ScaledProblem:
         """Undoes `to_params`."""
         return change * self.scales / self.unit
 
-    def solve(self, target: jax.Array, is_free: jax.Array, damping: jax.Array) -> jax.Array:
-        """(JᵀJ + δI)⁻¹`target` among the free entries, and 0 for the others."""
+    def solve(
+        self, target: jax.Array, is_free: jax.Array, damping: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """(JᵀJ + δI)⁻¹`target` among the free entries, and whether the solver got there."""
 
         def free(v: jax.Array) -> jax.Array:
             return jnp.where(is_free, v, 0)
 
-        if self._columns is None:
-            products = lambda v: [self.push(free(*v))], lambda z: [free(self.pull(*z))]
-            curvature = operators.gram(Linear([self.residuals], *products))
-            solver = operators.pick_solver("auto", curvature, [self._x], damping, _CG_ITERATIONS)
-            product = solvers.damped(curvature.times, damping)
-            return free(*solvers.solve(solver, product, [free(target)]).direction)
-        # With a unit diagonal, the solver cannot take a small column for a singular direction.
-        by = free(jax.lax.rsqrt(divide(self.norms, self.scales) ** 2 + damping))
-        gram = by[:, None] * (self._columns @ self._columns.T) * by[None]
-        matrix = jnp.where(jnp.eye(len(gram), dtype=bool), 1, gram)
-        solution = solvers.solve(solvers.dense(matrix), lambda v: [matrix @ v[0]], [by * target])
-        return by * solution.direction[0]
+        if self._columns is not None:
+            # With columns of length 1, no solver can take a small one for a singular direction.
+            by = free(jax.lax.rsqrt(divide(self.norms, self.scales) ** 2 + damping))
+            ridge = jnp.where(is_free, damping * by**2, 1)
+            return by * _dense(by[:, None] * self._columns, ridge, by * target), jnp.array(True)
+        products = lambda v: [self.push(free(*v))], lambda z: [free(self.pull(*z))]
+        curvature = operators.gram(Linear([self.residuals], *products))
+        solver = operators.pick_solver("auto", curvature, [self._x], damping, _CG_ITERATIONS)
+        solution = solvers.solve(solver, solvers.damped(curvature.times, damping), [free(target)])
+        return free(*solution.direction), solution.relative_residual < _SOLVED
+
+    def sum_for_each_parameter(self, values: jax.Array) -> jax.Array:
+        """Sums a value of each residual over those that depend on the parameter, or else all."""
+        depends = True if self._columns is None else self._columns != 0
+        return jnp.sum(jnp.where(depends, values[None], 0), 1)
+
+
+def _dense(columns: jax.Array, ridge: jax.Array, target: jax.Array) -> jax.Array:
+    """(JᵀJ + diag(`ridge`))⁻¹`target`. Cholesky is quick, but loses the floor of a long valley."""
+    factor = jax.scipy.linalg.cho_factor(columns @ columns.T + jnp.diag(ridge))
+    quick = jax.scipy.linalg.cho_solve(factor, target)
+    is_safe = jnp.min(ridge) > 1000 * jnp.finfo(ridge.dtype).eps
+
+    def carefully(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        damped = _xla.after(carry[0], jnp.vstack([columns.T, jnp.diag(jnp.sqrt(ridge))]))
+        return jnp.ones_like(carry[0]), solvers.by_singular_values(damped, target)
+
+    # A loop that runs at most once. Under `vmap`, a `cond` would always run both branches.
+    is_done = (is_safe & jnp.all(jnp.isfinite(quick))) | ~jnp.all(jnp.isfinite(columns))
+    return jax.lax.while_loop(lambda carry: ~carry[0], carefully, (is_done, quick))[1]
 
 
 def _magnitudes(linear: Linear, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:

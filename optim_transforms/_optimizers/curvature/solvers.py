@@ -90,6 +90,13 @@ def dense(matrix: jax.Array) -> Solver:
     return solver
 
 
+def by_singular_values(x: jax.Array, g: jax.Array) -> jax.Array:
+    """(XᵀX)⁺g. It never forms XᵀX, which would square the condition number."""
+    _, values, directions = jnp.linalg.svd(jnp.linalg.qr(x, mode="r"), full_matrices=False)
+    values = jnp.where(values > 8 * float(jnp.finfo(x.dtype).eps) * values[0], values, 0)
+    return elementwise.divide(elementwise.divide(directions @ g, values), values) @ directions
+
+
 class _Iterate(NamedTuple):
     taken: jax.Array
     running: jax.Array

@@ -65,21 +65,23 @@ class Follower:
     """Follows the leaves of one function.
 
     *Data* is whatever depends on its other arguments, on an array that it closes over, or on a
-    layer. An *activation* is data that also depends on the leaves.
+    layer. An *activation* is data that has been through a product or a lookup.
     """
 
     def __init__(self, flow: Dataflow, leaves: Sequence[Node]) -> None:
-        self._learned = dataflow.downstream(leaves)
+        learned, given = dataflow.downstream(leaves), set(flow.arguments) - set(leaves)
+        products = [operation for operation in flow.operations if operation.name in _PRODUCTS]
         # A model may also make up its own input.
-        results = [
+        results = [op.outputs[0] for op in products if not learned.issuperset(op.inputs[:2])]
+        results += [
             operation.outputs[0]
             for operation in flow.operations
-            if (operation.name in _PRODUCTS and not self._learned.issuperset(operation.inputs[:2]))
-            or (operation.name == "gather" and len(operation.inputs[1].shape) > 1)
+            if operation.name == "gather" and len(operation.inputs[1].shape) > 1
         ]
-        given = set(flow.arguments) - set(leaves)
         self._varying = dataflow.downstream(flow.arguments)
         self._data = dataflow.downstream([*given, *flow.constants, *results])
+        results += [op.outputs[0] for op in products if op.outputs[0] in self._data]
+        self._activations = learned & dataflow.downstream(results)
         self._one_hot = self._data & dataflow.downstream(
             [operation.outputs[0] for operation in flow.operations if operation.name == "eq"],
             lambda operation: operation.name in _IN_PLACE or operation.name in _RESHAPES,
@@ -106,7 +108,7 @@ class Follower:
         name, inputs = operation.name, operation.inputs
         if name in _PRODUCTS and position < 2:
             if name == "dot_general" and inputs[1 - position] in self._one_hot:
-                yield Kind.LOOKUP
+                yield from _picked_by_one_hot(operation, position, view)
             else:
                 yield Kind.PRODUCT
         elif name in _ELEMENTWISE:
@@ -115,12 +117,14 @@ class Follower:
             yield from self._join(operation, position, view)
         elif name in _REDUCTIONS:
             yield Kind.ELEMENTWISE
+            if name == "reduce_sum" and not view.sources(axes := operation.params["axes"]):
+                yield operation.outputs[0], _without(view, axes)  # a sum of whole matrices
         elif position == 0 and name in ("gather", "dynamic_slice"):
             yield from self._index(operation, view)
         elif position == 0 and (moved := _rearranged(operation, view)):
             yield from zip(operation.outputs, moved, strict=True)
         else:
-            is_activation = view.is_derived and inputs[position] in self._data
+            is_activation = view.is_derived and inputs[position] in self._activations
             yield Kind.ELEMENTWISE if is_activation else Kind.UNKNOWN
 
     def _elementwise(self, operation: Operation, position: int, view: View) -> _Outcomes:
@@ -128,15 +132,17 @@ class Follower:
         (result,) = operation.outputs
         view = view.broadcast(result.shape, range(len(view.axes)))
         others = [node for at, node in enumerate(operation.inputs) if at != position]
-        if operation.name == "mul" or (operation.name, position) == ("div", 0):
-            # A gain meets an activation along all of its axes. Anything else masks or rescales.
-            (other,) = others
-            along = [at for at in range(len(view.axes)) if view.long(view.sources([at]))]
-            is_whole = all(other.shape and other.shape[at] > 1 for at in along)
-            if not (is_whole and other in self._data and other in self._learned):
-                yield result, view
-        elif self._data.isdisjoint(others):
-            yield result, view._replace(is_derived=True)
+        met = self._activations.intersection(others)
+        along = [at for at in range(len(view.axes)) if view.long(view.sources([at]))]
+        is_scaled = operation.name == "mul" or (operation.name, position) == ("div", 0)
+        if not met:
+            yield result, view if is_scaled else view._replace(is_derived=True)
+        elif view.is_mixed:
+            return
+        elif is_scaled and not all(x.shape and x.shape[at] > 1 for x in met for at in along):
+            yield result, view  # a gain would meet an activation along all of its axes
+        elif len(along) == sum(length > 1 for length in result.shape):
+            yield result, view._replace(is_derived=True, is_mixed=True)
 
     def _join(self, operation: Operation, position: int, view: View) -> _Outcomes:
         name, (result,), count = operation.name, operation.outputs, len(operation.inputs)
@@ -144,7 +150,7 @@ class Follower:
             name, (0, 2) if name in _SCATTERS else range(count)
         )
         others = [operation.inputs[at] for at in parts if at != position]
-        if position not in parts or not self._data.isdisjoint(others):
+        if position not in parts or not self._activations.isdisjoint(others):
             yield Kind.ELEMENTWISE
         elif name == "stack":
             yield result, _with_new_axis(view, result, operation.params["axis"])
@@ -178,6 +184,17 @@ class Follower:
                 yield result, part._replace(picks=picks)
         else:
             yield result, part
+
+
+def _picked_by_one_hot(operation: Operation, position: int, view: View) -> _Outcomes:
+    yield Kind.LOOKUP
+    summed, batch = (pair[position] for pair in operation.params["dimension_numbers"])
+    part, (result,) = _without(view, (*summed, *batch)), operation.outputs
+    if part.holds_matrix:
+        first = len(result.shape) - len(part.axes) if position else len(batch)
+        picks = view.picks | {(operation.order, view.axes[at]) for at in summed}
+        placed = part.broadcast(result.shape, range(first, first + len(part.axes)))
+        yield result, placed._replace(picks=picks)
 
 
 def _rearranged(operation: Operation, view: View) -> list[View] | None:

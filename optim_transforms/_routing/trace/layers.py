@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from optim_transforms._core import paths
 from optim_transforms._routing.trace import views
-from optim_transforms._routing.trace.dataflow import Operation
+from optim_transforms._routing.trace.dataflow import Node, Operation, upstream
 from optim_transforms._routing.trace.follow import Kind, Use
 
 
@@ -15,6 +15,7 @@ class Product(NamedTuple):
     """A layer that multiplies by a leaf, with that leaf's axes."""
 
     operation: Operation
+    weight: Node
     inputs: frozenset[int]
     outputs: frozenset[int]
     separate: frozenset[int]
@@ -57,6 +58,8 @@ class Layers:
                     self._add_layer(use)
         for operation in sorted(by_product, key=lambda operation: operation.order):
             self._read_product(by_product[operation])
+        for record in self.records.values():
+            self._drop_power_iteration(record)
         for use in uses:
             if use.kind is Kind.LOOKUP and use.operation.order not in self._picking:
                 self.records[use.view.leaf].is_table = True
@@ -65,6 +68,15 @@ class Layers:
     def _add_layer(self, use: Use) -> None:
         self.operations.add(use.operation)
         self._picking.update(order for order, _ in use.view.picks)
+
+    def _drop_power_iteration(self, record: Record) -> None:
+        """Spectral normalization multiplies by a weight from both sides, only to rescale it."""
+        if len({product.inputs for product in record.products}) > 1:
+            feeding = upstream(product.weight for product in record.products)
+            helpers = {p.operation for p in record.products if p.operation.outputs[0] in feeding}
+            if layers := [p for p in record.products if p.operation not in helpers]:
+                record.products = layers
+                self.operations -= helpers
 
     def _read_product(self, uses: Sequence[Use]) -> None:
         matrices: dict[Use, Product | None] = {}
@@ -86,6 +98,11 @@ class Layers:
             if rivals and not _is_plainer(same_side, rivals):
                 record.unreadable.append(f"is multiplied by {paths.label(rivals[0].view.leaf)}")
                 continue
+            if use.view.is_mixed:
+                # Its rival may be a weight with one output. If there is none, nothing can tell.
+                if all(other.position == use.position or other.view.is_derived for other in uses):
+                    record.unreadable.append("is joined with an activation before a product")
+                continue
             self._add_layer(use)
             if product is None:
                 record.unreadable.append("is the input of a convolution")
@@ -106,7 +123,7 @@ def _is_plainer(ours: Iterable[Use], theirs: Iterable[Use]) -> bool:
 
 
 def _shared_axes(product: Product) -> frozenset[int]:
-    _, inputs, outputs, separate = product
+    *_, inputs, outputs, separate = product
     return (inputs & outputs) | (separate & (inputs | outputs))
 
 
@@ -133,4 +150,5 @@ def _product(use: Use) -> Product | str | None:
         inputs, outputs = view.sources(summed), view.sources(free)
     if not (view.long(inputs) and view.long(outputs)):
         return "a vector in a product"
-    return Product(operation, inputs, outputs, picked | view.sources(batch))
+    weight = operation.inputs[use.position]
+    return Product(operation, weight, inputs, outputs, picked | view.sources(batch))

@@ -27,6 +27,7 @@ class View(NamedTuple):
         axes: Those of the array.
         picks: Each axis that a scan or a lookup has removed, with that operation's order.
         is_derived: Whether it has been through more than a mask or a scale, as in tanh(W).
+        is_mixed: Whether it has met an activation of its own shape, as a table of positions does.
     """
 
     leaf: str
@@ -34,6 +35,7 @@ class View(NamedTuple):
     axes: tuple[Axis, ...]
     picks: frozenset[tuple[int, Axis]] = frozenset()
     is_derived: bool = False
+    is_mixed: bool = False
 
     @classmethod
     def of(cls, leaf: str, shape: Shape) -> "View":

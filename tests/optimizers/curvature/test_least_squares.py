@@ -156,6 +156,40 @@ def test_hard_minima(residuals, start, loss):
     assert fit.steps < 100
 
 
+def test_the_floor_of_a_long_valley_is_found():
+    years = np.float32(2000 + np.arange(5))
+    fit = fit_of(
+        lambda w, _: w[0] + w[1] * years - (years - 1960) / 2,
+        [0.0, 0.0],
+        bounds=(np.full(2, -1e4), 9),
+    )
+    assert fit.converged
+    np.testing.assert_allclose(fit.params, [-980, 0.5], rtol=1e-3)
+
+
+def poisson(u, _):
+    return jnp.diff(jnp.pad(u, 1), 2) * (len(u) + 1) ** 2 + 8
+
+
+@pytest.mark.parametrize("size", [200, pytest.param(1100, marks=FULL)])
+def test_an_ill_conditioned_system_is_solved_or_says_that_it_is_not(size):
+    fit = fit_of(poisson, jnp.zeros(size))
+    assert fit.converged == (abs(fit.params.max() - 1) < 0.01) == (size == 200)
+
+
+def test_a_large_residual_or_parameter_does_not_hide_the_others():
+    def solve(weight, level, constant):
+        def residuals(w, _):
+            valley = [10 * (w[1] - w[0] ** 2), 1 - w[0]]
+            return jnp.stack([*valley, weight * (w[2] - level), constant])
+
+        return ot.least_squares(residuals, jnp.array([-1.2, 1, level]))
+
+    found = jax.jit(jax.vmap(solve))(*jnp.float32([[1e7, 1, 1], [1, 1e6, 1], [0, 0, 1e4]]))
+    np.testing.assert_allclose(found.params[:, :2], 1, rtol=1e-5)
+    assert found.converged.all()
+
+
 def test_a_root_whose_derivative_is_infinite_at_the_bound():
     fit = fit_of(lambda w, _: jnp.sqrt(w) - 0.1, 9.0, bounds=(0, np.inf))
     assert (fit.converged, float(fit.params)) == (True, pytest.approx(0.01))

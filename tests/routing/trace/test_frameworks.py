@@ -69,6 +69,22 @@ def test_a_head_with_no_name(outputs):
     assert linen(model, shapes((2, 4))) == {"layers_2/kernel": IN_OUT}
 
 
+def test_spectral_normalization():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for width in (5, 6, 2):
+                x = nn.SpectralNorm(nn.Dense(width))(x, update_stats=False)
+            return x
+
+    variables = jax.eval_shape(Model().init, jax.random.key(0), x := shapes((2, 3)))
+    params = variables.pop("params")
+    found = matrices(
+        lambda p, rest, x: Model().apply(rest | {"params": p}, x), params, variables, x
+    )
+    assert found == {"Dense_1/kernel": IN_OUT}
+
+
 def test_linen_convolutions_and_einsum():
     layers = [nn.Conv(4, (3, 3)), nn.Conv(6, (3, 3)), nn.Conv(6, (3, 3), feature_group_count=6)]
     layers += [nn.ConvTranspose(5, (2, 2), transpose_kernel=True)]

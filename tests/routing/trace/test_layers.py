@@ -57,6 +57,12 @@ def test_a_layer_counts_whatever_its_own_routing():
     assert hidden(lambda x, a, b, c: a[x.argmax(1)] @ b @ c @ a.T) == "bc"
 
 
+def test_a_table_of_positions_is_no_layer():
+    assert hidden(lambda x, a, b, c, at: (x + at) @ a @ b @ c, at=(5, 4)) == "b"
+    assert hidden(lambda x, a, b, c, at: (x @ a + at) @ b @ c, at=(5, 4)) == "b"
+    assert hidden(lambda x, a, b, c, at: (x @ a @ b + at) @ c, at=(5, 4), c=(4, 1)) == "b"
+
+
 def test_inputs_that_the_function_closes_over():
     tokens = jnp.array([2, 0, 1])
     assert hidden(lambda _, a, b, c: a[tokens] @ b @ c) == "b"

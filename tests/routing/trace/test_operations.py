@@ -16,6 +16,7 @@ from tests.helpers import grid, shapes
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 IN_OUT, OUT_IN, STACK = Matrix((0,), (1,)), Matrix((1,), (0,)), Matrix((1,), (2,))
+BASE = np.eye(6, 5, dtype=np.float32)
 TOKENS = jax.ShapeDtypeStruct((4,), jnp.int32)
 
 
@@ -133,6 +134,21 @@ MATRICES = {
     ),
     "cast": ((6, 5), lambda w, x, _: x @ w.astype(jnp.bfloat16), IN_OUT),
     "masked": ((6, 6), lambda w, x, _: x @ (jnp.tril(w) * np.eye(6)), IN_OUT),
+    "pruned": ((6, 5), lambda w, x, t: x @ (w * (abs(w) > t[0])), IN_OUT),
+    "quantized": ((6, 5), lambda w, x, t: x @ (w + lax.stop_gradient(round(w * t[0]) - w)), IN_OUT),
+    "on a fixed base": ((6, 5), lambda w, x, _: x @ (BASE + w), IN_OUT),
+    "partly fixed": ((6, 5), lambda w, x, _: x @ jnp.where(BASE > 0, w, BASE), IN_OUT),
+    "beside a fixed part": ((6, 5), lambda w, x, _: x @ jnp.concatenate([w, BASE], 1), IN_OUT),
+    "top k": (
+        (3, 6, 5),
+        lambda w, x, _: jnp.einsum("td,tkdf->tf", x, w[lax.top_k(x[:, :3], 2)[1]]),
+        STACK,
+    ),
+    "picked by a one-hot": (
+        (3, 6, 5),
+        lambda w, x, t: jnp.einsum("td,tdf->tf", x, jnp.tensordot(jax.nn.one_hot(t, 3), w, 1)),
+        STACK,
+    ),
     "dropped": ((6, 5), lambda w, x, _: x @ dropped(w), IN_OUT),
     "normalized": ((6, 5), lambda w, x, _: x @ (w / jnp.linalg.norm(w, axis=0)), IN_OUT),
     "standardized": ((6, 5), lambda w, x, _: x @ ((w - w.mean(0)) / w.std(0)), IN_OUT),
@@ -204,6 +220,7 @@ UNREADABLE = {
     "ffi_call": lambda w, x, _: jax.ffi.ffi_call("product", shapes((4, 6)))(w, x),
     "pure_callback": lambda w, x, _: jax.pure_callback(np.dot, shapes((4, 6)), x, w),
     "triangular_solve": lambda w, x, _: lax.linalg.triangular_solve(w, x),
+    "joined with an activation": lambda w, x, _: x @ (w + x.T @ x),
     "two roles": lambda w, x, _: x[:, :4] @ w.reshape(4, 9),
 }
 
