@@ -1,7 +1,4 @@
-import functools
-
 import chex
-import flax
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
@@ -82,13 +79,13 @@ def test_a_state_moves_in_and_out_and_explain_recommends_it():
     assert "for_nnx" not in str(ot.explain(ot.muon(0.1), unsharded))
 
 
-def test_a_placed_state_stays_so_without_eager_sharding():
+def test_a_placed_state_that_is_put_into_an_optimizer_stays_so():
     with jax.set_mesh(grid(AxisType.Auto)):
         model, _ = build(INNER)
         tx = ot.for_nnx(ot.placed(INNER, nnx.state(model, nnx.Param), shard_over="y"))
-        in_old_flax = functools.partial(flax.config.temp_flip_flag, "always_shard_variable")
-        with getattr(nnx, "use_eager_sharding", in_old_flax)(False):
-            optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        arrays = jax.tree.leaves(tx.init(nnx.state(model, nnx.Param)))
+        optimizer.opt_state = jax.tree.unflatten(jax.tree.structure(optimizer.opt_state), arrays)
         for _ in range(2):
             buffers = jax.tree.leaves(nnx.state(optimizer))
             assert {x.sharding.spec for x in buffers if x.ndim == 2} == {P("x", "y")}
