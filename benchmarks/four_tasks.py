@@ -3,7 +3,9 @@
 1. `compare` gives each optimizer the same search for its learning rate, and tunes nothing else.
    The matrices are traced. The best of four AdamWs sets the target.
 2. For each other optimizer, a search finds the shortest run whose mean score on seeds 1 to 3
-   reaches that target. Each length has its own schedule, at the rate that stage 1 found.
+   reaches that target. Each length has its own schedule. `compare` then searches the learning rate
+   again at the length that was found, since a short run wants a higher one, and the length is
+   searched once more.
 3. Those runs are timed, taking turns.
 """
 
@@ -50,8 +52,23 @@ def rivals(task: Task) -> dict[str, Any]:
         "optax.contrib.muon": partial(optax.contrib.muon, weight_decay=0.1, **alike),
         "muon": partial(ot.muon, weight_decay=0.1, matrices=matrices),
         "soap": partial(ot.soap, weight_decay=0.1, matrices=matrices),
-        "recipe": partial(recommended, momentum=0.8, matrices=matrices),
+        "transformer recipe": partial(recommended, momentum=0.8, matrices=matrices),
+        "general recipe": partial(general_recipe, matrices=matrices),
     }
+
+
+def general_recipe(schedule: Any, matrices: Any) -> Any:
+    """The one that docs/training.md recommends for networks of any kind."""
+    tx = ot.adamuon(
+        schedule,
+        momentum=0.85,
+        weight_decay=0.1,
+        sign=False,
+        coefficients=ot.zolotarev(1),
+        matrices=matrices,
+        fallback=ot.adam(schedule, b1=0.6, b2=0.99),
+    )
+    return ot.averaged(tx, 0.9)
 
 
 def start(task: Task, recipe: Any, rate: float, steps: int, seed: int) -> Run:
@@ -64,6 +81,20 @@ def mean_score(task: Task, recipe: Any, rate: float, steps: int) -> float:
     return float(np.mean([next(run.curve([steps], task.evaluate)).loss for run in runs]))
 
 
+def shortest(task: Task, recipe: Any, rate: float, target: float) -> tuple[int | None, float]:
+    """Stage 2: the steps that reach the target, if any do, and their learning rate."""
+
+    def steps_at(rate: float) -> int | None:
+        score = functools.cache(partial(mean_score, task, recipe, rate))
+        return search.shortest_run(score, target, task.steps, task.steps // TURNS)
+
+    if (steps := steps_at(rate)) is None:
+        return None, rate
+    again = task._replace(steps=steps).compare({"": recipe}, seeds=1).rows[""].learning_rate
+    fewer = steps if again == rate else steps_at(again)
+    return (fewer, again) if fewer and fewer < steps else (steps, rate)
+
+
 def lengths(task: Task, optimizers: dict[str, Any]) -> list[report.Record]:
     """Stages 1 and 2. The first record is the baseline's."""
     result = task.compare(optimizers, seeds=len(SEEDS))
@@ -71,12 +102,12 @@ def lengths(task: Task, optimizers: dict[str, Any]) -> list[report.Record]:
     baseline = min(ADAMWS, key=lambda name: result.rows[name].loss)
     records = []
     for name in [baseline, *(name for name in optimizers if name not in ADAMWS)]:
-        row, steps = result.rows[name], task.steps
+        row, target = result.rows[name], result.rows[baseline].loss
+        steps, rate = task.steps, row.learning_rate
         if name != baseline:
-            score = functools.cache(partial(mean_score, task, optimizers[name], row.learning_rate))
-            steps = search.shortest_run(score, result.rows[baseline].loss, steps, steps // TURNS)
-        records.append({"optimizer": name, "rate": row.learning_rate, "score": row.loss})
-        records[-1] |= {"spread": float(np.ptp(row.losses)), "steps": steps}
+            steps, rate = shortest(task, optimizers[name], rate, target)
+        records.append({"optimizer": name, "score": row.loss, "spread": float(np.ptp(row.losses))})
+        records[-1] |= {"rate": rate, "steps": steps}
     return records
 
 
