@@ -1,7 +1,7 @@
 """Every workaround for XLA, and every test of JAX's version.
 
 tests/test_xla.py shows when one is no longer needed. For `false_once_exchanged`, only the H100's
-compiler in benchmarks/accelerators.py can.
+compiler in benchmarks/accelerators.py can, and for `from_host`, the tests of `placed`.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,8 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 # That XLA gives a CPU's float32 products to XNNPACK, where Zolotarev's race to wrong results.
 HAS_XNNPACK_RACE = jax.__version_info__ < (0, 8, 2)
+# Before this, a step's results may lose their memory kind, or not compile with one.
+CAN_OFFLOAD = jax.__version_info__ >= (0, 10, 2)
 
 
 def false_once_ready(stack: jax.Array) -> jax.Array:
@@ -99,6 +101,18 @@ def fused_reduce(
     """Two reductions from 0. On a CPU, XLA would write out the input of a single one."""
     zeros = tuple(array.dtype.type(0) for array in pair)
     return jax.lax.reduce(pair, zeros, lambda a, b: tuple(map(combine, a, b)), axes)
+
+
+def reshard(array: jax.Array, target: NamedSharding) -> jax.Array:
+    """Along Explicit axes. Only `device_put` tells a jitted `init` which devices to run on."""
+    move: Any = jax.device_put if CAN_OFFLOAD else jax.sharding.reshard
+    return move(array, target)
+
+
+@jax.jit
+def from_host(array: jax.Array) -> jax.Array:
+    """`array` in device memory. On a CPU, JAX 0.12 can only move a step's result back under jit."""
+    return jax.device_put(array, jax.memory.Space.Device)
 
 
 def partitions(spec: PartitionSpec) -> Any:

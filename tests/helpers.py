@@ -11,6 +11,8 @@ import pytest
 
 # For a slow case that is no formula, saved state or pitfall, or that repeats another.
 FULL = pytest.mark.full
+# The memory kind for a test of `placed`. Older JAX has no offload, and `placed` refuses it there.
+HOST = "pinned_host" if jax.__version_info__ >= (0, 10, 2) else "device"
 
 
 def rows_of(table, *quick):

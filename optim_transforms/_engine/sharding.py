@@ -61,7 +61,7 @@ def fetched(tree: PyTree) -> PyTree:
     def fetch(leaf: Any) -> Any:
         is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
         if is_concrete and leaf.sharding.memory_kind == "pinned_host":
-            return jax.device_put(leaf, leaf.sharding.with_memory_kind("device"))
+            return jax.device_put(_xla.from_host(leaf), leaf.sharding.with_memory_kind("device"))
         return leaf
 
     return jax.tree.map(fetch, on_device(tree))
@@ -84,13 +84,16 @@ def like(array: jax.Array, reference: Any) -> jax.Array:
 def put(array: jax.Array, target: Sharding) -> jax.Array:
     """`jax.device_put`, which under `jit` would ignore the Auto axes of `target`."""
     if not isinstance(array, jax.core.Tracer):
-        return jax.device_put(array, target)
+        is_there = isinstance(array, jax.Array) and array.sharding.is_equivalent_to(
+            target, array.ndim
+        )
+        return jax.device_put(array if is_there else fetched(array), target)
     to_host = target.memory_kind == "pinned_host"
     array = on_device(array)
     if isinstance(target, NamedSharding):
         mesh, spec = target.mesh, target.spec
         if mesh.explicit_axes:
-            array = jax.device_put(array, NamedSharding(mesh, along(spec, mesh.explicit_axes)))
+            array = _xla.reshard(array, NamedSharding(mesh, along(spec, mesh.explicit_axes)))
         if mesh.auto_axes:
             auto = NamedSharding(mesh, along(spec, mesh.auto_axes))
             array = jax.lax.with_sharding_constraint(array, auto)

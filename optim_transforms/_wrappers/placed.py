@@ -8,6 +8,7 @@ import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from optim_transforms import _xla
 from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
 from optim_transforms._engine import protocol, sharding
@@ -36,13 +37,16 @@ def placed(
         memory_kind: `"pinned_host"` keeps the buffers in host memory between steps.
 
     Examples:
-        >>> params = {"w": jnp.ones((8, 8))}
-        >>> state = ot.placed(ot.adam(1e-3), params, memory_kind="pinned_host").init(params)
-        >>> print(optax.tree.get(state, "mu")["w"].sharding.memory_kind)
-        pinned_host
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
+        >>> w = jnp.ones(64, device=jax.NamedSharding(mesh, jax.P()))
+        >>> state = ot.placed(ot.adam(1e-3), w, shard_over="data").init(w)
+        >>> print(*optax.tree.get(state, "mu").sharding.spec)
+        data
     """
     checks.transformation("tx", tx)
     checks.choice("memory_kind", memory_kind, (None, "device", "pinned_host"))
+    if memory_kind == "pinned_host" and not _xla.CAN_OFFLOAD:
+        raise ValueError(f"Offloading needs JAX 0.10.2 or newer, got {jax.__version__}")
     inner, usual = optax.with_extra_args_support(tx), compile_init(tx, params)
     mesh = next((s.mesh for s in usual.params.values() if isinstance(s, NamedSharding)), None)
     if shard_over is not None and mesh is None:

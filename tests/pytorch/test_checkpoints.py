@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
+from tests.helpers import HOST
 from tests.live_torch import torch
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -141,9 +142,9 @@ def test_a_dtensor_is_refused_with_the_remedy():
 
 def test_a_checkpoint_moves_into_an_offloaded_state_and_back():
     saved, params = adamw()
-    tx = ot.placed(ot.guarded(ADAM), params, memory_kind="pinned_host")
+    tx = ot.placed(ot.guarded(ADAM), params, memory_kind=HOST)
     state = ot.pytorch.import_state(tx, params, saved, NAMES, dict)
-    assert optax.tree.get(state, "mu")["weight"].sharding.memory_kind == "pinned_host"
+    assert optax.tree.get(state, "mu")["weight"].sharding.memory_kind == HOST
     assert ot.metrics(state)["step"] == 3
     exported = ot.pytorch.export_state(tx, params, state, NAMES, dict, saved["param_groups"])
     np.testing.assert_array_equal(exported["state"][0]["exp_avg"], saved["state"][0]["exp_avg"])

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import normal, run, stepper
+from tests.helpers import HOST, normal, run, stepper
 
 WRAPPERS = {
     "accumulate": lambda tx: ot.accumulate(tx, 2),
@@ -130,7 +130,7 @@ def long_run(*, guard=True, per_leaf=True, host=True):
     inner = ot.schedule_free_adamw(ot.warmup_stable_decay(0.1, 9, 2))
     tx = ot.monitored(ot.averaged(ot.grouped(inner, starts={"b": 1}), 0.5), per_leaf=per_leaf)
     tx = ot.accumulate(ot.guarded(tx, spikes=6, loss_scale=1) if guard else tx, 2)
-    return ot.for_nnx(ot.placed(tx, GRADS, memory_kind="pinned_host") if host else tx)
+    return ot.for_nnx(ot.placed(tx, GRADS, memory_kind=HOST) if host else tx)
 
 
 @pytest.mark.parametrize("option", ["guard", "per_leaf", "host"])

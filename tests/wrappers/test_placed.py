@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
 from tests import catalog
-from tests.helpers import compilations, grid, random_like, rows_of, shapes, stepper
+from tests.helpers import HOST, compilations, grid, random_like, rows_of, shapes, stepper
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -51,7 +51,7 @@ def assert_placed_alike(actual, expected):
 @each(*OPTIMIZERS)
 @pytest.mark.parametrize(
     ("kinds", "memory_kind"),
-    [((kind,), memory) for kind in (AUTO, EXPLICIT) for memory in (None, "pinned_host")]
+    [((kind,), memory) for kind in (AUTO, EXPLICIT) for memory in (None, HOST)]
     + [((EXPLICIT, AUTO), None)],
     ids=str,
 )
@@ -101,7 +101,8 @@ def test_a_device_holds_an_eighth_of_the_state(inner, kind):
 def test_the_axis_that_is_split(kind):
     params = on(grid(kind), w=P("y"), u=P(None, "x"), bias=P("y"))
     tx = ot.placed(optax.adam(0.1), params, shard_over="x")
-    moved, state = jax.jit(stepper(tx))(params, jax.jit(tx.init)(params), params)
+    init = tx.init if HOST == "device" else jax.jit(tx.init)  # older JAX would need set_mesh
+    moved, state = jax.jit(stepper(tx))(params, init(params), params)
     assert_placed_alike(moved, params)
     assert_placed_alike(
         state[0].mu, on(grid(kind), w=P("y", "x"), u=P(None, "x"), bias=P(("y", "x")))
@@ -114,7 +115,7 @@ def test_outside_jit_and_with_a_model_to_evaluate(kind):
     inner = optax.chain(
         ot.momentum(0.9), optax.scale(-1), optax.scale_by_backtracking_linesearch(3)
     )
-    tx = ot.placed(inner, params, shard_over="x", memory_kind="pinned_host")
+    tx = ot.placed(inner, params, shard_over="x", memory_kind=HOST)
 
     def step(tx, params, state):
         value, grad = jax.value_and_grad(catalog.loss)(params, None)
@@ -136,7 +137,7 @@ def test_the_tools_read_and_write_a_split_and_offloaded_state(kind):
 
     params = on(line(kind))
     wide, narrow = (
-        ot.placed(inner(dtype), params, shard_over="x", memory_kind="pinned_host")
+        ot.placed(inner(dtype), params, shard_over="x", memory_kind=HOST)
         for dtype in (None, jnp.int8)
     )
     moved, plain = jax.jit(stepper(inner(None)))(params, inner(None).init(params), params)
@@ -178,7 +179,7 @@ def test_a_checkpoint_is_restored_on_another_mesh(tmp_path):
     tx = ot.placed(inner, params, shard_over="x")
     state = jax.jit(stepper(tx))(params, tx.init(params), params)[1]
     params = on(grid(EXPLICIT), w=P("x"))
-    tx = ot.placed(inner, params, shard_over="y", memory_kind="pinned_host")
+    tx = ot.placed(inner, params, shard_over="y", memory_kind=HOST)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
@@ -194,7 +195,10 @@ def test_bad_input():
         (lambda: ot.placed(tx, params, shard_over="data"), "shard_over must be one of None, 'x'"),
         (lambda: ot.placed(tx, SHAPES, shard_over="x"), "shard_over needs a mesh"),
         (lambda: ot.placed(tx, params, memory_kind="host"), "memory_kind must be"),
-        (lambda: ot.placed(tx, on(grid(AUTO, EXPLICIT)), memory_kind="pinned_host"), "mixed"),
+        (
+            lambda: ot.placed(tx, on(grid(AUTO, EXPLICIT)), memory_kind="pinned_host"),
+            "mixed|0.10.2",
+        ),
         (lambda: ot.placed(tx, params).init(params["w"]), "Give placed the tree"),
         (lambda: ot.grouped(ot.placed(tx, params), frozen="w").init(params), "around the other"),
         (lambda: jax.jit(lambda p: ot.placed(tx, p).init(p))(params), "outside jit"),
