@@ -13,7 +13,7 @@ from optim_transforms.demo.training import Contender
 def recommended(
     schedule: Schedule, momentum: ScalarOrSchedule, **options: Any
 ) -> AnyTransformation:
-    """The recipe that wins the race, and that docs/training.md recommends."""
+    """The recipe that docs/training.md recommends for transformers."""
     return ot.normuon(
         schedule,
         momentum,
