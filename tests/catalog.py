@@ -267,7 +267,7 @@ WRAPPERS = {
         RATE | {"factor": 0.5, "max_norm": 2.0},
         traits="global",
     ),
-    "guarded": Row(lambda **s: ot.guarded(ot.adamw(**s)), RATE),
+    "guarded": Row(lambda **s: ot.guarded(ot.adamw(**s)), RATE, traits="global"),
     "guarded-all": Row(
         lambda max_norm, spikes, **s: ot.guarded(
             ot.adamw(**s), max_norm=max_norm, spikes=spikes, window=4, loss_scale=2

@@ -63,9 +63,9 @@ def compare(
         >>> def loss(w, x):
         ...     return jnp.mean((x @ (w - 1)) ** 2)
         >>> def batches(seed):
-        ...     return np.random.default_rng(seed).normal(size=(30, 8, 2)) * [1, 100]
+        ...     return np.random.default_rng(seed).normal(size=(100, 8, 2)) * [1, 30]
         >>> both = {"SGD": ot.sgd, "Adam": ot.adam}
-        >>> ot.compare(both, loss, lambda key: jnp.zeros(2), batches, 30, progress=False).best
+        >>> ot.compare(both, loss, lambda key: jnp.zeros(2), batches, 100, progress=False).best
         'Adam'
     """
     _check_optimizers(optimizers)

@@ -82,7 +82,8 @@ def test_every_optimizer_keeps_the_sharding_and_compiles_once(row, kind):
     for init in (tx.init, jax.jit(tx.init)):
         state = init(sharded)
         for path, buffer in jax.tree.leaves_with_path(state):
-            if buffer.ndim and buffer.shape == (like := sharded[path[-1].key]).shape:
+            like = sharded.get(getattr(path[-1], "key", None))
+            if like is not None and buffer.shape == like.shape:
                 assert_sharded_alike(buffer, like)
         moved, later, updates = step(sharded, state, sharded)
         assert_sharded_alike((moved, later, updates), (sharded, state, sharded))

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import HOST, normal, run, stepper
+from tests.helpers import FULL, HOST, normal, run, stepper
 
 WRAPPERS = {
     "accumulate": lambda tx: ot.accumulate(tx, 2),
@@ -133,7 +133,9 @@ def long_run(*, guard=True, per_leaf=True, host=True):
     return ot.for_nnx(ot.placed(tx, GRADS, memory_kind=HOST) if host else tx)
 
 
-@pytest.mark.parametrize("option", ["guard", "per_leaf", "host"])
+@pytest.mark.parametrize(
+    "option", ["guard", *(pytest.param(each, marks=FULL) for each in ("per_leaf", "host"))]
+)
 def test_a_run_gains_or_loses_a_wrapper_and_the_tools_see_through_it(option):
     both = long_run(), long_run(**{option: False})
     expected = run(both[1], GRADS, GRADS, 9)

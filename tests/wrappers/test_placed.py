@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
 from tests import catalog
-from tests.helpers import HOST, compilations, grid, random_like, rows_of, shapes, stepper
+from tests.helpers import FULL, HOST, compilations, grid, random_like, rows_of, shapes, stepper
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -83,7 +83,7 @@ def test_the_numbers_are_the_same_and_the_step_compiles_once(inner, kinds, memor
             )
 
 
-@each("int8", "muon", "Optax")
+@pytest.mark.parametrize("inner", rows_of({n: OPTIMIZERS[n] for n in [*OPTIMIZERS][:3]}, "Optax"))
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_a_device_holds_an_eighth_of_the_state(inner, kind):
     whole = NamedSharding(line(kind), P())
@@ -109,6 +109,7 @@ def test_the_axis_that_is_split(kind):
     )
 
 
+@FULL
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_outside_jit_and_with_a_model_to_evaluate(kind):
     params = on(line(kind))
@@ -130,6 +131,7 @@ def test_outside_jit_and_with_a_model_to_evaluate(kind):
             chex.assert_trees_all_close(*jax.device_get((actual, expected)), rtol=1e-5)
 
 
+@FULL
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_the_tools_read_and_write_a_split_and_offloaded_state(kind):
     def inner(dtype):

@@ -10,7 +10,7 @@ import pytest
 
 import optim_transforms as ot
 from optim_transforms import Matrix
-from tests.helpers import random_like, run, shapes
+from tests.helpers import random_like, rows_of, run, shapes
 
 # Each name says the opposite of what the leaf is.
 PARAMS = random_like(0, shapes({"hidden": (9, 4), "head": (2, 4, 4), "kernel": (4, 3)}))
@@ -46,7 +46,7 @@ TAKERS = {
 }
 
 
-@pytest.mark.parametrize("name", TAKERS)
+@pytest.mark.parametrize("name", rows_of({name: name for name in TAKERS}, "muon", "frozen"))
 def test_the_table_leaves_nothing_to_the_names(name):
     assert traced() == BY_HAND
     actual, expected = (run(TAKERS[name](m), PARAMS, PARAMS, 2)[2] for m in (traced(), BY_HAND))
