@@ -10,6 +10,8 @@ import numpy as np
 from flax import serialization
 
 import optim_transforms as ot
+from optim_transforms._compare.comparison import Row
+from optim_transforms._compare.trainer import Point
 from optim_transforms._core import states
 from tests.catalog import BLOCKS, EXPORTS, OPTIMIZERS, WRAPPERS
 from tests.helpers import apply
@@ -30,11 +32,13 @@ def signatures():
     classes = [value for value in vars(states).values() if hasattr(value, "_fields")]
     public = EXPORTS | {f"{kind.__module__}.{kind.__name__}": kind for kind in classes}
     public["Explanation.rows[0]"] = type(ot.explain(ot.sgd(0.1), jnp.ones(1)).rows[0])
+    public["Comparison.rows[name]"], public["Comparison.rows[name].curve[0]"] = Row, Point
     public["pytorch.one_cycle()"] = type(ot.pytorch.one_cycle(0.1, 10))
     return {
         name: [
             [p.name, p.kind.name, "required" if p.default is p.empty else repr(p.default)]
             for p in inspect.signature(value).parameters.values()
+            if not p.name.startswith("_")
         ]
         for name, value in public.items()
     }

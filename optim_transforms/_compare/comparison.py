@@ -32,11 +32,10 @@ class Comparison:
             `compile_seconds` and `state_bytes`; `trials`, a dict from each learning rate that was
             tried to its score on seed 0; and the mean learning `curve`, whose points are
             (`step`, `seconds`, `loss`). A run that diverged scores infinity.
-        curves: For each optimizer, the learning curve of each seed.
     """
 
     rows: Mapping[str, Row]
-    curves: Mapping[str, Sequence[Sequence[Point]]]
+    _curves: Mapping[str, Sequence[Sequence[Point]]]
     _doubts: tuple[str, ...] = ()
 
     @property
@@ -54,7 +53,7 @@ class Comparison:
         """A Matplotlib figure of the score against steps, seconds and the learning rate."""
         from optim_transforms._compare.plot import plot
 
-        return plot(self.rows, self.curves)
+        return plot(self.rows, self._curves)
 
     def __repr__(self) -> str:
         cells = [("optimizer", "learning rate", "score", "spread", "step", "compile", "state")]
