@@ -109,7 +109,8 @@ def lengths(task: Task, optimizers: dict[str, Any]) -> list[report.Record]:
         records.append({"optimizer": name, "score": row.loss, "spread": float(np.ptp(row.losses))})
         records[-1] |= {"rate": rate, "steps": steps}
     untuned = min(result.rows[name].loss for name in ADAMWS if name.endswith("0.0001"))
-    easier = shortest(task, optimizers[name], row.learning_rate, untuned)
+    last = records[-1]["optimizer"]
+    easier = shortest(task, optimizers[last], result.rows[last].learning_rate, untuned)
     records[-1]["steps to AdamW at its default decay"] = easier[0]
     return records
 

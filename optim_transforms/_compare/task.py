@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from optim_transforms._compare.progress import Begin
 from optim_transforms._compare.trainer import Point, Run, Trainer
@@ -63,7 +62,7 @@ class Task:
             if self.evaluate and not state_bytes:
                 _check_score(self.evaluate(run.params()))
             state_bytes[name] = sum(leaf.nbytes for leaf in jax.tree.leaves(run.state))
-            if paths.find(_accumulates, run.state):
+            if paths.find(nesting.accumulates, run.state):
                 self.doubts.append(
                     f"{name} accumulates gradients, so its schedule only advances at real steps. "
                     "For it to end with the run, use lambda step: schedule(every * step)."
@@ -105,10 +104,6 @@ class Task:
 def _check_score(score: Any) -> None:
     if not hasattr(score, "__float__") or np.ndim(score):
         raise ValueError(f"evaluate(params) must return one number, got {score!r}")
-
-
-def _accumulates(state: Any) -> bool:
-    return nesting.wrapper(state) == "accumulate" or isinstance(state, optax.MultiStepsState)
 
 
 def _are_equal(first: Any, second: Any) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import optax
+
 from optim_transforms._core import states
 
 ORDER = "for_nnx(placed(accumulate(guarded(monitored(compensated(averaged(grouped(tx))))))))"
@@ -21,6 +23,11 @@ _WRAPPERS = {
 def wrapper(state: Any) -> str:
     """The name of our wrapper that `state` belongs to, or "" for any other state."""
     return next((name for kind, name in _WRAPPERS.items() if isinstance(state, kind)), "")
+
+
+def accumulates(state: Any) -> bool:
+    """Whether `state` is that of `accumulate`, or of Optax's counterpart."""
+    return wrapper(state) == "accumulate" or isinstance(state, optax.MultiStepsState)
 
 
 def rounds(state: Any) -> bool:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import dtypes, paths, roles
+from optim_transforms._core import dtypes, freezing, paths, roles
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import OptimizerState
 from optim_transforms._core.types import PyTree, Scalar, Transformation
@@ -103,6 +103,31 @@ def cond(predicate: jax.Array, if_true: Callable[[], Any], if_false: Callable[[]
     if isinstance(predicate, jax.core.Tracer):
         return jax.lax.cond(predicate, if_true, if_false)
     return if_true() if predicate else if_false()
+
+
+def step_or_zeros(
+    predicate: jax.Array,
+    step: Callable[[], tuple[PyTree, Any]],
+    idle_state: Callable[[], Any],
+    usual: PyTree,
+    model: PyTree,
+    frozen: set[str],
+) -> tuple[PyTree, Any]:
+    """`step()`, or else zero updates and `idle_state()`. The updates have the dtypes of `usual`."""
+    likes = paths.named_leaves(model)
+    # The results of a `cond` are written out, so the zeros of frozen leaves go around it.
+    moving = freezing.without(usual, frozen)
+
+    def take() -> tuple[PyTree, Any]:
+        outputs, state = step()
+        return cast_like(freezing.without(outputs, frozen), moving), state
+
+    def wait() -> tuple[PyTree, Any]:
+        return paths.replace_leaves(moving, zero_updates(moving, likes)), idle_state()
+
+    outputs, state = cond(predicate, take, wait)
+    still = {name: x for name, x in paths.named_leaves(usual).items() if name in frozen}
+    return paths.replace_leaves(outputs, zero_updates(still, likes)), state
 
 
 def zero_updates(outputs: PyTree, params: Mapping[str, Any]) -> dict[str, jax.Array]:

@@ -136,8 +136,7 @@ def _of_waste(nodes: list[Stage], trained: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _wrapper(node: Stage) -> str:
-    is_optaxs = isinstance(node.value, optax.MultiStepsState)
-    return "accumulate" if is_optaxs else nesting.wrapper(node.value)
+    return "accumulate" if nesting.accumulates(node.value) else nesting.wrapper(node.value)
 
 
 def _has_stateless_side(node: Stage) -> bool:

@@ -59,7 +59,7 @@ def accumulate(
     def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
         checks.state(state, kind)
         model, buffers = updates if params is None else params, getattr(state, field)
-        likes, frozen = paths.named_leaves(model), freezing.frozen_leaves(state, model)
+        frozen = freezing.frozen_leaves(state, model)
         tallies = {"mini_step": state.mini_step + 1}
         weight, total = None, tallies["mini_step"]
         if weighted:
@@ -75,11 +75,7 @@ def accumulate(
             if leaf.update is not None and leaf.name not in frozen
         }
         # What `tx` would make of these gradients fixes the dtypes, though it gets a wider mean.
-        every_shape = jax.eval_shape(
-            lambda: inner.update(updates, state.inner_state, params, **extra)[0]
-        )
-        # The results of a `cond` are written out, so the zeros of frozen leaves go around it.
-        shapes = freezing.without(every_shape, frozen)
+        usual = jax.eval_shape(lambda: inner.update(updates, state.inner_state, params, **extra)[0])
 
         def with_sums(values: dict[str, jax.Array]) -> Any:
             return state._replace(**{field: paths.replace_leaves(buffers, values)})
@@ -91,20 +87,18 @@ def accumulate(
             )
             # Zeros, not a product with zero, so that a NaN does not outlive its step.
             cleared = with_sums(protocol.zero_updates(sums, sums))
-            return protocol.cast_like(freezing.without(outputs, frozen), shapes), cleared._replace(
+            return outputs, cleared._replace(
                 step=optax.safe_increment(state.step),
                 inner_state=protocol.cast_like(inner_state, state.inner_state),
                 **jax.tree.map(jnp.zeros_like, tallies),
             )
 
-        def wait() -> tuple[PyTree, Any]:
-            zeros = paths.replace_leaves(shapes, protocol.zero_updates(shapes, likes))
-            return zeros, with_sums(sums)._replace(**tallies)
+        def waiting() -> Any:
+            return with_sums(sums)._replace(**tallies)
 
         needed = jnp.round(length(Time.of(state.step, extra))).astype(jnp.int32)
-        outputs, new_state = protocol.cond(tallies["mini_step"] >= needed, real_step, wait)
-        still = {n: x for n, x in paths.named_leaves(every_shape).items() if n in frozen}
-        return paths.replace_leaves(outputs, protocol.zero_updates(still, likes)), new_state
+        is_due = tallies["mini_step"] >= needed
+        return protocol.step_or_zeros(is_due, real_step, waiting, usual, model, frozen)
 
     return protocol.transformation(init, update, [length])
 

@@ -1,6 +1,5 @@
 """One decision for the whole model in each step: skip it, or clip its gradients and take it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -116,12 +115,20 @@ def guarded(
                 arrays = {n: x.astype(leaves.output_dtype(trained[n])) for n, x in arrays.items()}
             return paths.replace_leaves(updates, arrays), others
 
-        def step(gradients: PyTree, others: dict[str, Any]) -> tuple[PyTree, Any]:
-            return inner.update(gradients, state.inner_state, params, **others)
+        usual, usual_state = jax.eval_shape(
+            lambda: inner.update(updates, state.inner_state, params, **extra)
+        )
 
-        usual = jax.eval_shape(lambda: step(updates, extra))
-        outputs, inner_state = _step_or_zeros(
-            is_taken, lambda: step(*prepared()), usual, state.inner_state, model, frozen
+        def step() -> tuple[PyTree, Any]:
+            arrays, others = prepared()
+            outputs, new = inner.update(arrays, state.inner_state, params, **others)
+            return outputs, protocol.cast_like(new, usual_state)
+
+        def old_state() -> Any:
+            return protocol.cast_like(state.inner_state, usual_state)
+
+        outputs, inner_state = protocol.step_or_zeros(
+            is_taken, step, old_state, usual, model, frozen
         )
         return outputs, GuardedState(
             step=jnp.where(is_taken, optax.safe_increment(state.step), state.step),
@@ -134,32 +141,6 @@ def guarded(
         )
 
     return protocol.transformation(init, update, filter(None, [limit, threshold]))
-
-
-def _step_or_zeros(
-    is_taken: jax.Array,
-    step: Callable[[], tuple[PyTree, Any]],
-    usual: tuple[PyTree, Any],
-    old_state: Any,
-    model: PyTree,
-    frozen: set[str],
-) -> tuple[PyTree, Any]:
-    """The result of `step()`, or zeros and the old state. Either has the dtypes of `usual`."""
-    likes = paths.named_leaves(model)
-    # The results of a `cond` are written out, so the zeros of frozen leaves go around it.
-    moving = freezing.without(usual[0], frozen)
-
-    def take() -> tuple[PyTree, Any]:
-        outputs, state = step()
-        return protocol.cast_like((freezing.without(outputs, frozen), state), (moving, usual[1]))
-
-    def skip() -> tuple[PyTree, Any]:
-        zeros = paths.replace_leaves(moving, protocol.zero_updates(moving, likes))
-        return zeros, protocol.cast_like(old_state, usual[1])
-
-    outputs, state = protocol.cond(is_taken, take, skip)
-    still = {n: x for n, x in paths.named_leaves(usual[0]).items() if n in frozen}
-    return paths.replace_leaves(outputs, protocol.zero_updates(still, likes)), state
 
 
 def _started(
