@@ -24,6 +24,13 @@ def machine() -> Record:
     }
 
 
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """The memory of a program's arguments, temporaries and results, with donated ones once."""
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
+
+
 def show(title: str, records: list[Record]) -> None:
     """Prints a Markdown table with a column for each key."""
     columns = list(dict.fromkeys(key for record in records for key in record))

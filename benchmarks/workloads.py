@@ -4,7 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+import optim_transforms as ot
+
 Arrays = dict[str, np.ndarray]
+
+# The table for a tree that has nothing but hidden matrices.
+HIDDEN = {"*": ot.Matrix((-2,), (-1,))}
 
 
 class Workload(NamedTuple):
