@@ -35,6 +35,7 @@ from jax.sharding import AxisType
 import optim_transforms as ot
 from benchmarks import report
 from benchmarks.layouts import LAYOUTS, Model, compile_step, only_on, optax_muon
+from benchmarks.workloads import HIDDEN
 
 PACKAGES = {"h100": "jax_cuda12_plugin", "tpu": "libtpu"}
 H100 = """
@@ -51,11 +52,10 @@ gpu_device_info {
 # Both have 0.8B values. The TPU's compiler is slow, so they are smaller than in benchmarks.memory.
 DENSE = Model(layers=16, width=2048, keys=2048, hidden=5632)
 EXPERTS = Model(layers=1, width=1024, keys=0, hidden=4096, experts=64)
-EVERY_MATRIX = {"*": ot.Matrix((-2,), (-1,))}
 ROWS = {
-    "muon": (ot.muon(1e-3, matrices=EVERY_MATRIX), optax_muon(1e-3)),
+    "muon": (ot.muon(1e-3, matrices=HIDDEN), optax_muon(1e-3)),
     "zolotarev": (
-        ot.muon(1e-3, matrices=EVERY_MATRIX, coefficients=ot.zolotarev()),
+        ot.muon(1e-3, matrices=HIDDEN, coefficients=ot.zolotarev()),
         optax_muon(1e-3),
     ),
     "adamw": (ot.adamw(1e-3), optax.adamw(1e-3)),

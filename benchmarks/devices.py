@@ -18,6 +18,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import optim_transforms as ot
 from benchmarks import report, workloads
 from benchmarks.runners import alternate, jax_runner
+from benchmarks.workloads import HIDDEN
 
 
 def _layouts() -> dict[str, Any]:
@@ -70,7 +71,10 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", args.simulate)
 
     results = {}
-    for name, tx in {"muon": ot.muon(1e-3), "optax.contrib.muon": optax.contrib.muon(1e-3)}.items():
+    for name, tx in {
+        "muon": ot.muon(1e-3, matrices=HIDDEN),
+        "optax.contrib.muon": optax.contrib.muon(1e-3),
+    }.items():
         results[name] = measure(tx, args.rounds)
         report.show(name, results[name])
     report.save(args.json, results)

@@ -19,6 +19,7 @@ import optax
 import optim_transforms as ot
 from benchmarks import report
 from benchmarks.layouts import Model
+from benchmarks.workloads import HIDDEN
 
 LAYER = Model(layers=1, width=4096, keys=4096, hidden=14336)
 # The cost of float32 operands, over that of 16-bit ones. A GPU uses TF32 unless it is told
@@ -28,11 +29,11 @@ FLOAT32_COST = {
     "tpu": {"DEFAULT": 1, "HIGH": 3, "HIGHEST": 6},
 }
 OPTIMIZERS = {
-    "muon": ot.muon(1e-3),
-    "muon, polar_express()": ot.muon(1e-3, coefficients=ot.polar_express()),
-    "muon, zolotarev(1)": ot.muon(1e-3, coefficients=ot.zolotarev(1)),
-    "muon, zolotarev(2)": ot.muon(1e-3, coefficients=ot.zolotarev(2)),
-    "muon, float32": ot.muon(1e-3, matmul_dtype=jnp.float32),
+    "muon": ot.muon(1e-3, matrices=HIDDEN),
+    "muon, polar_express()": ot.muon(1e-3, matrices=HIDDEN, coefficients=ot.polar_express()),
+    "muon, zolotarev(1)": ot.muon(1e-3, matrices=HIDDEN, coefficients=ot.zolotarev(1)),
+    "muon, zolotarev(2)": ot.muon(1e-3, matrices=HIDDEN, coefficients=ot.zolotarev(2)),
+    "muon, float32": ot.muon(1e-3, matrices=HIDDEN, matmul_dtype=jnp.float32),
 }
 # All that the counters of loops and branches need.
 _ON_INTEGERS = {

@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 import optim_transforms as ot
 from benchmarks import report
 from benchmarks.layouts import EXPERTS_3B, LAYOUTS, LLAMA_8B, compile_step, optax_muon
+from benchmarks.workloads import HIDDEN
 
 OPTIMIZERS = {
     "muon": ot.muon,
@@ -33,7 +34,7 @@ def measure(layout_name: str, optimizers: list[str], explicit: bool) -> list[Any
     for kind in [AxisType.Auto, *[AxisType.Explicit] * (explicit and layout.grid != (1,))]:
         record = {"layout": layout_name, "axes": kind.name, "Optax GB": peer.temporary_bytes / 1e9}
         for name in optimizers:
-            tx = OPTIMIZERS[name](1e-3, matrices={"*": ot.Matrix((-2,), (-1,))})
+            tx = OPTIMIZERS[name](1e-3, matrices=HIDDEN)
             ours = compile_step(tx, layout.params(model, jax.devices(), kind))
             record[f"{name} share"] = round(ours.temporary_bytes / peer.temporary_bytes, 2)
         records.append(record)

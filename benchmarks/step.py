@@ -20,7 +20,7 @@ import optax
 import optim_transforms as ot
 from benchmarks import report, workloads
 from benchmarks.runners import Runner, alternate, jax_runner, torch_runner
-from benchmarks.workloads import Arrays, Workload
+from benchmarks.workloads import HIDDEN, Arrays, Workload
 from tests import references
 
 RATE, BF16 = 1e-3, jnp.bfloat16
@@ -53,14 +53,17 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
     optax_muon = optax.contrib.muon(RATE, consistent_rms=0.2)
     torch_muon = {"lr": RATE, "weight_decay": 0, "adjust_lr_fn": "match_rms_adamw"}
     torch_adamw = {"lr": RATE, "weight_decay": 1e-4, "fused": True}
-    muons = {"optax.contrib.muon": _jax(optax_muon, muon), "muon": _jax(ot.muon(RATE), muon)}
+    muons = {
+        "optax.contrib.muon": _jax(optax_muon, muon),
+        "muon": _jax(ot.muon(RATE, matrices=HIDDEN), muon),
+    }
     for poles in (2, 1):
         muons[f"muon, zolotarev({poles})"] = _jax(
-            ot.muon(RATE, coefficients=ot.zolotarev(poles)),
+            ot.muon(RATE, matrices=HIDDEN, coefficients=ot.zolotarev(poles)),
             partial(muon, table=references.zolotarev(poles)),
         )
     by_dtype = {
-        f"muon, {name}": _jax(ot.muon(RATE, matmul_dtype=name), muon)
+        f"muon, {name}": _jax(ot.muon(RATE, matrices=HIDDEN, matmul_dtype=name), muon)
         for name in ("float32", "float16", "bfloat16")
     }
     in_pytorch = {"torch.optim.Muon": Entry(partial(torch_runner, "Muon", torch_muon), muon)}
@@ -70,8 +73,12 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
             1,
             muons
             | {
-                "adamuon": _jax(ot.adamuon(RATE), partial(references.adamuon, rate=RATE)),
-                "normuon": _jax(ot.normuon(RATE), partial(references.normuon, rate=RATE)),
+                "adamuon": _jax(
+                    ot.adamuon(RATE, matrices=HIDDEN), partial(references.adamuon, rate=RATE)
+                ),
+                "normuon": _jax(
+                    ot.normuon(RATE, matrices=HIDDEN), partial(references.normuon, rate=RATE)
+                ),
             }
             | in_pytorch,
         ),
@@ -147,9 +154,9 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
             10,
             {
                 "adamw": _jax(ot.adamw(RATE), adamw),
-                "muon": _jax(ot.muon(RATE), muon),
-                "soap": _jax(ot.soap(RATE), None),
-                "soap, never refreshed": _jax(ot.soap(RATE, every=10**9), None),
+                "muon": _jax(ot.muon(RATE, matrices=HIDDEN), muon),
+                "soap": _jax(ot.soap(RATE, matrices=HIDDEN), None),
+                "soap, never refreshed": _jax(ot.soap(RATE, matrices=HIDDEN, every=10**9), None),
             },
         ),
         "sgd": (
@@ -169,8 +176,10 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
             workloads.MATRICES,
             8,
             {
-                "optax.MultiSteps(muon, 8)": _jax(optax.MultiSteps(ot.muon(RATE), 8), muon),
-                "accumulate(muon, 8)": _jax(ot.accumulate(ot.muon(RATE), 8), muon),
+                "optax.MultiSteps(muon, 8)": _jax(
+                    optax.MultiSteps(ot.muon(RATE, matrices=HIDDEN), 8), muon
+                ),
+                "accumulate(muon, 8)": _jax(ot.accumulate(ot.muon(RATE, matrices=HIDDEN), 8), muon),
             },
         ),
     }

@@ -103,6 +103,11 @@ def fused_reduce(
     return jax.lax.reduce(pair, zeros, lambda a, b: tuple(map(combine, a, b)), axes)
 
 
+def fused_any(flags: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """`jnp.any`, whose input is not written out."""
+    return jnp.logical_or(*fused_reduce((flags, flags), jnp.logical_or, axes))
+
+
 def reshard(array: jax.Array, target: NamedSharding) -> jax.Array:
     """Along Explicit axes. Only `device_put` tells a jitted `init` which devices to run on."""
     move: Any = jax.device_put if CAN_OFFLOAD else jax.sharding.reshard

@@ -9,6 +9,8 @@ import numpy as np
 import optax
 import pytest
 
+import optim_transforms as ot
+
 # For a slow case that is no formula, saved state or pitfall, or that repeats another.
 FULL = pytest.mark.full
 # The memory kind for a test of `placed`. Older JAX has no offload, and `placed` refuses it there.
@@ -159,3 +161,12 @@ def assert_follows(tx, reference, *settings):
     expected = take(reference(np.asarray(x), wavy_gradient, *settings), 50)
     path = np.asarray(x) + np.cumsum(np.asarray(updates), 0)
     np.testing.assert_allclose(path, expected, atol=1e-12)
+
+
+def by_names(build, *arguments, **options):
+    """An optimizer that accepts whatever the names suggest, for trees whose names say nothing."""
+
+    def init(params):
+        return build(*arguments, matrices=ot.find_matrices(params), **options).init(params)
+
+    return build(*arguments, **options)._replace(init=init)

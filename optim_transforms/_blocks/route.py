@@ -7,12 +7,15 @@ import optax
 
 from optim_transforms._core import checks, paths
 from optim_transforms._core.settings import Setting
+from optim_transforms._core.states import OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
-from optim_transforms._engine import introspection, leaves, protocol
+from optim_transforms._engine import introspection, leaves, masks, protocol, signs
 from optim_transforms._engine.float32_chain import in_float32
 from optim_transforms._engine.optimizer import optimizer_with_rate_inside
 from optim_transforms._routing.find_matrices import finder
-from optim_transforms._routing.tables import Routing
+from optim_transforms._routing.tables import Finder, Routing
+
+BlockFor = Callable[[Routing, PyTree], AnyTransformation]
 
 
 def route(
@@ -51,18 +54,85 @@ def route(
         )
     checks.transformation("on_others", on_others)
 
-    def partition(found: Routing) -> Transformation:
-        checks.transformation("The result of on_matrices", block := on_matrices(dict(found)))
+    def block_for(found: Routing, params: PyTree) -> AnyTransformation:
+        block = on_matrices(dict(found))
+        checks.transformation("The result of on_matrices", block)
+        return block
 
+    return _route(finder(matrices, layout), block_for, on_others)
+
+
+def for_routing(find: Finder, block_for: BlockFor) -> Transformation:
+    """A block that can be built only once the tree and its matrices are known."""
+
+    def init(params: PyTree) -> Any:
+        return block_for(find.in_init(params), params).init(params)
+
+    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+        model = updates if params is None else params
+        block = block_for(find.in_update(model), model)
+        # A leaf that does not train is None in the updates, and Optax's blocks need the same here.
+        floating = leaves.map_floating(lambda param: param, params)
+        return block.update(updates, state, floating, **extra)
+
+    return protocol.transformation(init, update)
+
+
+def matrix_optimizer(
+    rate: Setting,
+    on_matrices: Callable[[Routing, Transformation], AnyTransformation],
+    fallback: AnyTransformation,
+    *,
+    decay_for: Callable[[Any], Transformation],
+    mask: Any,
+    matrices: Routing | None,
+    layout: str | None,
+) -> Transformation:
+    """An optimizer with two sides, each of which applies a learning rate itself.
+
+    `on_matrices` gets the routing, and the weight decay that `decay_for` makes of a mask.
+    """
+    decay_for(mask)  # checks the arguments
+
+    def block_for(found: Routing, params: PyTree) -> AnyTransformation:
+        # A side does not see the other's leaves, and a mask is written for the whole model.
+        return on_matrices(found, decay_for(masks.resolved(mask, params)))
+
+    sides = _route(finder(matrices, layout), block_for, fallback)
+    return optimizer_with_rate_inside(rate, sides)
+
+
+def checked_fallback(fallback: AnyTransformation) -> Transformation:
+    """A user's `fallback`, which is refused in `update` if it has no learning rate."""
+    checks.transformation("fallback", fallback)
+    stage = optax.with_extra_args_support(fallback)
+    trial = signs.Trial(fallback)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        has_rate = paths.find(lambda node: isinstance(node, OptimizerState), state)
+        if not has_rate and trial.sign(updates) > 0:
+            raise ValueError(
+                "fallback must be a complete optimizer, such as adam(1e-3), but it has no "
+                "learning rate and no minus sign, so its parameters would ascend."
+            )
+        return stage.update(updates, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(stage.init, update)
+
+
+def _route(find: Finder, on_matrices: BlockFor, on_others: AnyTransformation) -> Transformation:
+    def partition(found: Routing, params: PyTree) -> Transformation:
         def labels(tree: PyTree) -> PyTree:
             names, _, structure = paths.flatten_with_names(tree)
             return structure.unflatten("matrices" if found.get(n) else "fallback" for n in names)
 
-        sides = {"matrices": in_float32(block), "fallback": in_float32(on_others)}
-        tx = optax.partition(sides, labels)
+        block = on_matrices(found, params)
+        tx = optax.partition(
+            {"matrices": in_float32(block), "fallback": in_float32(on_others)}, labels
+        )
         return tx._replace(init=lambda params: introspection.attach(tx.init(params), routing=found))
 
-    routed = for_routing(finder(matrices, layout), partition)
+    routed = for_routing(find, partition)
 
     def update(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
@@ -72,30 +142,3 @@ def route(
         return routed.update(working, state, params, **extra)
 
     return protocol.transformation(routed.init, update)
-
-
-def for_routing(
-    find: Callable[[PyTree], Routing], block_for: Callable[[Routing], Transformation]
-) -> Transformation:
-    """A block that can be built only once the matrices of the tree are known."""
-
-    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
-        block = block_for(find(updates if params is None else params))
-        # A leaf that does not train is None in the updates, and Optax's blocks need the same here.
-        floating = leaves.map_floating(lambda param: param, params)
-        return block.update(updates, state, floating, **extra)
-
-    return protocol.transformation(lambda params: block_for(find(params)).init(params), update)
-
-
-def matrix_optimizer(
-    rate: Setting,
-    on_matrices: Callable[[Routing], AnyTransformation],
-    fallback: AnyTransformation,
-    matrices: Routing | None,
-    layout: str | None,
-) -> Transformation:
-    """An optimizer with two sides, each of which applies a learning rate itself."""
-    checks.transformation("fallback", fallback)
-    sides = route(on_matrices, fallback, matrices=matrices, layout=layout)
-    return optimizer_with_rate_inside(rate, sides)

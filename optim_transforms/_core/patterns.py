@@ -33,15 +33,20 @@ def look_up(argument: str, table: Mapping[str, Value], names: Collection[str]) -
     return chosen
 
 
-def shadowed(argument: str, table: Iterable[str], names: Collection[str]) -> Iterator[str]:
-    """A warning for each pattern all of whose matches an earlier one has taken."""
+def refuse_shadowed(argument: str, table: Collection[str], names: Collection[str]) -> None:
+    """Refuses a pattern all of whose matches an earlier one has taken.
+
+    An exact path may come from a table that the user has amended, and a last "*" is a default.
+    """
     known = dict.fromkeys(names)
     taken: set[str] = set()
-    for pattern in table:
-        if (matches := select(pattern, known)) and taken.issuperset(matches):
-            yield (
-                f"Warning: {pattern!r} in {argument}= never applies, since the first match wins. "
-                "Put it before the wider pattern."
+    for place, pattern in enumerate(table, start=1):
+        matches = select(pattern, known)
+        is_default = pattern == "*" and place == len(table)
+        if matches and taken.issuperset(matches) and pattern not in known and not is_default:
+            raise ValueError(
+                f"The pattern {pattern!r} in {argument}= never applies, since the first match "
+                "wins. Put it before the wider pattern, or remove it."
             )
         taken.update(matches)
 

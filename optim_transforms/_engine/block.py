@@ -61,7 +61,7 @@ def _replay(block: Declaration, first: Scalars, time: Time) -> Scalars:
 
 
 def _init(block: Declaration, params: PyTree) -> Any:
-    routing = None if block.routing is None else block.routing(params)
+    routing = None if block.routing is None else block.routing.in_init(params)
     arrays, structure = jax.tree.flatten(params, is_leaf=lambda node: node is None)
     matrices: list[Any] = [None] * len(arrays)
     if routing is not None:
@@ -96,7 +96,8 @@ def _update(
         leaves.require_params(params, block.title)
     like_leaves = [n for n, b in block.buffers.items() if not b.shape and block.routing is None]
     aligned = leaves.align(updates, params, _unpack(block, state), next(iter(like_leaves), None))
-    routing = {} if block.routing is None else block.routing(updates if params is None else params)
+    model = updates if params is None else params
+    routing = {} if block.routing is None else block.routing.in_update(model)
     picks = masks.selector(block.mask, params, updates)
     chosen = {
         index: leaf

@@ -9,8 +9,8 @@ import jax
 from optim_transforms._core import checks
 from optim_transforms._core.settings import FINITE, NON_NEGATIVE, Setting, number
 from optim_transforms._core.states import StepState
-from optim_transforms._core.types import DType, PyTree, Scalar
-from optim_transforms._routing.tables import Routing
+from optim_transforms._core.types import DType, Scalar
+from optim_transforms._routing.tables import Finder
 
 Shape = tuple[int, ...]
 Store = Callable[[str, jax.Array], jax.Array]
@@ -92,7 +92,7 @@ class Declaration:
     advance: Callable[..., dict[str, Scalar]] = lambda time: {}
     statistics: tuple[str, ...] = ()
     per_matrix: bool = False
-    routing: Callable[[PyTree], Routing] | None = None
+    routing: Finder | None = None
     mask: Any = None
     writes_first: bool = False
     decays: bool = False

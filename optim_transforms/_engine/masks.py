@@ -60,6 +60,14 @@ def picked(mask: Any, params: PyTree, argument: str = "mask") -> list[str]:
     return [n for i, n in enumerate(names) if dtypes.is_floating(leaves[i]) and picks(i)]
 
 
+def resolved(mask: Any, params: PyTree) -> dict[str, bool] | None:
+    """`mask` as a flag for each path, which serves any part of `params`."""
+    if mask is None:
+        return None
+    chosen = set(picked(mask, params))
+    return {name: name in chosen for name in paths.named_leaves(params)}
+
+
 def warnings(mask: Any, params: PyTree, argument: str = "mask") -> Iterator[str]:
     """A line for `explain` if `mask` is a function that seems to expect one name or one leaf."""
     if len(paths.every_name(params)) > 1 and np.isscalar(flag := _as_tree(mask, params)):

@@ -45,11 +45,10 @@ def _explanation(root: state_tree.Stage, params: PyTree) -> Explanation:
     buffers, shared = collections.defaultdict(list), []
     routing: dict[str, Any] = {}
     reasons: dict[str, str] = {}
-    of_routing: list[str] = []
     for node in root.walk():
         # A block inside `route` sees only the matrices, so the outermost routing is the true one.
         if isinstance(found := node.info.routing, Found) and found.keys() - routing.keys():
-            reasons, of_routing = found.reasons | reasons, [*of_routing, *found.warnings()]
+            reasons = found.reasons | reasons
         routing = {**(found or {}), **routing}
         fields = ["factors"] if node is node.group else node.shared.keys() & LEAF_FIGURES
         by_leaf = {
@@ -79,7 +78,7 @@ def _explanation(root: state_tree.Stage, params: PyTree) -> Explanation:
     )
     notes = _notes(root, arrays, reasons)
     trained = {name: param for name, param in arrays.items() if not notes[name].frozen}
-    warnings = dict.fromkeys([*find(root, trained), *of_routing])
+    warnings = dict.fromkeys(find(root, trained, reasons))
     return Explanation(rows, tuple(shared), _bytes(root.value), tuple(warnings), notes)
 
 

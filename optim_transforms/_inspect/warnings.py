@@ -10,6 +10,7 @@ from optim_transforms._core.paths import some
 from optim_transforms._core.states import OptimizerState
 from optim_transforms._inspect import optax_states
 from optim_transforms._inspect.state_tree import Stage
+from optim_transforms._routing import tables
 
 # What goes wrong when the first wrapper is around the second.
 _MISPLACED = {
@@ -25,11 +26,16 @@ _MISPLACED = {
 }
 
 
-def find(root: Stage, params: Mapping[str, Any]) -> Iterator[str]:
+def find(root: Stage, params: Mapping[str, Any], reasons: Mapping[str, str]) -> Iterator[str]:
     """A line for each likely mistake in a traced state. `params` lacks the frozen leaves."""
     nodes = list(root.walk())
     yield from _of_precision(nodes, params)
     yield from _of_order(nodes)
+    if unused := [name for name, reason in reasons.items() if reason == tables.UNUSED.reason]:
+        yield (
+            f"Warning: the function that trace_matrices read does not use {some(unused, 3)}, "
+            "so the fallback takes it. Trace the whole model, or give it an entry in overrides=."
+        )
     yield from _of_waste(nodes, params)
     if any(n.kind in optax_states.SCHEDULED and n.group and n.group.info.start for n in nodes):
         yield (

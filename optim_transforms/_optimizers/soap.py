@@ -9,7 +9,7 @@ import optax
 
 from optim_transforms import _xla
 from optim_transforms._blocks.bias_correction import next_weight
-from optim_transforms._blocks.route import matrix_optimizer
+from optim_transforms._blocks.route import checked_fallback, matrix_optimizer
 from optim_transforms._blocks.scaling import scale_by_rate
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
@@ -22,7 +22,7 @@ from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.elementwise import divide, moving_average, root
 from optim_transforms._numerics.products import full
 from optim_transforms._optimizers.adam import scale_by_adam
-from optim_transforms._routing.tables import Routing
+from optim_transforms._routing.tables import Finder, Routing
 
 _SIDES = ("left", "right")
 
@@ -42,6 +42,7 @@ def soap(
     matrices: Routing | None = None,
     layout: str | None = None,
     fallback: AnyTransformation | None = None,
+    mask: Any = None,
 ) -> Transformation:
     """SOAP: Adam in the eigenbases of each matrix's gradients; another optimizer for the rest.
 
@@ -64,6 +65,7 @@ def soap(
         layout: As for `find_matrices`.
         fallback: A complete optimizer for the other leaves. The default is Adam with the same
             rate, decays and eps, and no weight decay.
+        mask: Which matrices decay, as for `add_decayed_weights`. It is written for the whole model.
 
     Examples:
         >>> tx, grads = ot.soap(1.0, eps=1e-3), jnp.diag(jnp.array([100.0, 1.0]))
@@ -72,20 +74,27 @@ def soap(
         [-1. -1.]
     """
     rate, eps = setting("learning_rate", learning_rate), setting("eps", eps)
-    decays, decay = (
-        (setting("b1", b1, DECAY), setting("b2", b2, DECAY)),
-        add_decayed_weights(weight_decay),
-    )
+    decays = setting("b1", b1, DECAY), setting("b2", b2, DECAY)
     checks.step("every", every, least=1, traceable=True)
     checks.integer("max_side", max_side, least=0)
     if fallback is None:
         fallback = optax.chain(scale_by_adam(*decays, eps), scale_by_rate(rate))
+    else:
+        fallback = checked_fallback(fallback)
 
-    def on_matrices(found: Routing) -> Transformation:
+    def on_matrices(found: Routing, decay: Transformation) -> Transformation:
         direction = _scale_by_soap(found, *decays, eps, every, max_side)
         return optax.chain(direction, decay, scale_by_rate(rate))
 
-    return matrix_optimizer(rate, on_matrices, fallback, matrices, layout)
+    return matrix_optimizer(
+        rate,
+        on_matrices,
+        fallback,
+        decay_for=functools.partial(add_decayed_weights, weight_decay),
+        mask=mask,
+        matrices=matrices,
+        layout=layout,
+    )
 
 
 def _scale_by_soap(
@@ -152,7 +161,7 @@ def _scale_by_soap(
             advance=weights,
             statistics=tuple(buffers),
             per_matrix=True,
-            routing=lambda _: found,
+            routing=Finder.of(found),
             title="SOAP",
         )
     )

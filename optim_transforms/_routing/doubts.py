@@ -1,9 +1,10 @@
-"""What to tell the user of leaves that cannot be read, or that may have been misread."""
+"""The errors for leaves whose names do not settle how to read them."""
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from optim_transforms._core import paths
+from optim_transforms._core.matrix import Matrix
 from optim_transforms._routing import axes, maxtext_layout, names, tables
 from optim_transforms._routing.default_layout import UNNAMED, Reader
 from optim_transforms._routing.kernel_axes import Shape
@@ -12,7 +13,6 @@ from optim_transforms._routing.names import Parts
 from optim_transforms._routing.pytorch_layout import PyTorchReader
 from optim_transforms._routing.tables import Reading
 
-_AXES = "Matrix(inputs=(..), outputs=(..))"
 _TRACE = "trace_matrices(model, params, *inputs) reads the axes from the model itself."
 
 
@@ -41,29 +41,46 @@ def ambiguity(reader: Reader, ambiguous: list[str]) -> str:
     )
 
 
-def warnings(
+def refuse(reader: Reader, read: Mapping[str, Reading], given: Mapping[str, Reading]) -> None:
+    """Refuses the leaves that `reader` has `read`, and may have misread."""
+    doubtful = _doubts(reader, read, given)
+    if not doubtful:
+        return
+    listing = "".join(f"\n  {paths.some(found, 3)} {doubt}." for doubt, found in doubtful.items())
+    raise ValueError(
+        f"Names do not settle which parameters are hidden matrices:{listing}\nPass one of these:\n"
+        "    matrices=ot.trace_matrices(loss, params, batch)     # reads the model\n"
+        "    matrices=ot.find_matrices(params)                   # accepts what the names suggest"
+    )
+
+
+def _doubts(
     reader: Reader, read: Mapping[str, Reading], given: Mapping[str, Reading]
-) -> Iterator[str]:
-    """A line for each kind of doubt about the leaves that `reader` has read, or that were given."""
+) -> dict[str, list[str]]:
+    """The leaves of which each doubt holds."""
+    arrays = [parts for parts, shape in reader.shapes.items() if len(shape) > 1]
+    if len(arrays) == 1 and _is_bare_matrix(reader, arrays[0]):
+        return {}
+    is_transposed = _may_be_pytorch(reader)
+    stacks = _stacks(reader)
+    has_layers = any(map(names.is_in_layer, arrays))
     doubtful = collections.defaultdict(list)
-    is_transposed, stacks = _may_be_pytorch(reader), _stacks(reader)
     for name, reading in read.items():
         parts = names.split(name)
-        doubts = [_doubt(reader, parts, reading, is_transposed=is_transposed)]
-        if reading.matrix and reader.by_role:
-            doubts.append(_doubt_of_role(reader, parts, stacks))
-        for doubt in filter(None, doubts):
+        doubt = _doubt(reader, parts, reading, is_transposed=is_transposed)
+        if not doubt and reading.matrix and reader.by_role:
+            doubt = _doubt_of_role(reader, parts, reading, stacks, has_layers=has_layers)
+        if doubt:
             doubtful[doubt].append(name)
     if heads := _possible_heads(reader, read, given):
-        doubtful["No leaf is named as a head, so the output layer may be among these."] = heads
-    for doubt, found in doubtful.items():
-        yield f"Warning: check the routing of {paths.some(found, 3)}. {doubt} {_TRACE}"
-    unused = [name for name, reading in given.items() if reading == tables.UNUSED]
-    if unused:
-        yield (
-            f"Warning: the function that trace_matrices read does not use {paths.some(unused, 3)}, "
-            "so the fallback takes it. Trace the whole model, or give it an entry in overrides=."
-        )
+        doubtful["may be the output layer, since no leaf is named as a head"] = heads
+    return doubtful
+
+
+def _is_bare_matrix(reader: Reader, parts: Parts) -> bool:
+    """Whether a leaf has two axes, and no name that a framework gave it."""
+    is_named = names.is_in_layer(parts) or "weight" in parts[-2:]
+    return len(reader.shapes[parts]) == 2 and not is_named
 
 
 def _possible_heads(
@@ -101,14 +118,18 @@ def _stacks(reader: Reader) -> set[Parts]:
     }
 
 
-def _doubt_of_role(reader: Reader, parts: Parts, stacks: set[Parts]) -> str | None:
+def _doubt_of_role(
+    reader: Reader, parts: Parts, reading: Reading, stacks: set[Parts], *, has_layers: bool
+) -> str | None:
     """Why a leaf that is read as a matrix may be none."""
     if len(reader.shapes[parts]) != 2:
         return None
     if any(parts[:depth] in stacks for depth in range(len(parts))):
-        return "It lies in a stack of layers, so it may be a vector for each layer, and no matrix."
+        return "lies in a stack of layers, so it may be a vector for each layer"
     if isinstance(reader, PyTorchReader) and names.may_be_no_layer(parts):
-        return "It is read as a hidden layer, but its name suggests a table, a head or a gain."
+        return "has a name that suggests a table, a head or a gain"
+    if has_layers and reading is UNNAMED and not names.is_weight(parts):
+        return "is the weight of no layer, so it may be a table or a gain"
     return None
 
 
@@ -117,39 +138,34 @@ def _doubt(reader: Reader, parts: Parts, reading: Reading, *, is_transposed: boo
     sibling = reader.shapes.get((*parts[:-1], "a" + parts[-1][1:]), ())
     if not matrix:
         is_factor = parts[-1][:1] == "b" and len(shape) > 1 and sibling[-1:] == shape[-2:-1]
-        return (
-            "It is taken for a bias by its name, but it looks like the second factor of a LoRA "
-            f"pair. Give both factors the same side in matrices=: None, or {_AXES}."
-        ) if is_factor else None  # fmt: skip
+        return "is named as a bias, but may be the second factor of a LoRA" if is_factor else None
     if all(part.isdigit() for part in parts):
-        return (
-            "Leaves with no names cannot be told from a table or a head. Name them, as "
-            "{v.path: v.value for v in model.trainable_variables} does in Keras, or give the "
-            "table and the head None in matrices=."
-        )
+        return "has no name, so it may be a table or a head" if reader.by_role else None
     if type(reader) is Reader and reading is UNNAMED and "weight" in parts[-2:] and is_transposed:
-        return (
-            "A weight is read as (in, out), but PyTorch stores (out, in), and has other names for "
-            "its heads. If the tree comes from there, pass layout='pytorch'."
-        )
+        return "may be (out, in), as PyTorch stores it. If so, pass layout='pytorch'"
     if type(reader) is Reader and len(shape) > 2 and _is_scanned_on_axis_1(reader, parts):
-        return (
-            "Axis 0 is read as a stack of layers, but the kernels of this module differ in it. If "
-            "the tree is MaxText's, pass layout='maxtext'."
-        )
+        return "may have its layers on axis 1, as in MaxText. If so, pass layout='maxtext'"
     query = reader.shapes.get((*parts[:-2], "query", "kernel"), ())
     is_out = parts[-2:] == ("out", "kernel") and (len(shape), len(query)) == (3, 4)
     if isinstance(reader, MaxTextReader) and is_out:
-        return "It is read as one matrix, but its query is scanned, so axis 1 may be the layers."
+        return "may have its layers on axis 1, since its query is scanned"
     is_guessed = parts[-1] in ("kernel", "w") and not reader.kernels.bias(parts)
     window = tuple(shape[axis] for axis in matrix.inputs[:-1])
     is_guessed = is_guessed and not reader.kernels.in_attention(parts) and len(window) > 1
     if is_guessed and not _is_usual(window, parts):
-        return (
-            "It has no bias, and is read as one convolution, but it may be a stack of layers or "
-            f"an einsum. Say which in matrices=, with {_AXES}."
-        )
+        return "has no bias, so it may be a stack of layers or an einsum, and no convolution"
+    if _may_be_depthwise(matrix, shape):
+        return "may be a depthwise convolution"
     return None
+
+
+def _may_be_depthwise(matrix: Matrix, shape: Shape) -> bool:
+    """Whether a kernel has a window, and one channel on a side. The channels lie side by side."""
+    if len(matrix.inputs) < 2 or len(matrix.outputs) > 1:
+        return False
+    (outputs,) = matrix.outputs
+    channels = [axis for axis in matrix.inputs if abs(axis - outputs) == 1]
+    return any(shape[axis] == 1 for axis in (*channels, outputs))
 
 
 def _is_usual(window: Shape, parts: Parts) -> bool:

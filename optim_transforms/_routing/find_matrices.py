@@ -1,7 +1,5 @@
 """`find_matrices`: the user's overrides first, then names, module types and shapes."""
 
-import itertools
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,11 +7,11 @@ import jax.numpy as jnp
 from optim_transforms._core import checks, dtypes, freezing, paths, patterns
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import PyTree
-from optim_transforms._routing import equinox_layers, names, tables, warnings
+from optim_transforms._routing import doubts, equinox_layers, names, tables
 from optim_transforms._routing.default_layout import Reader
 from optim_transforms._routing.maxtext_layout import MaxTextReader
 from optim_transforms._routing.pytorch_layout import PyTorchReader
-from optim_transforms._routing.tables import Found, Routing
+from optim_transforms._routing.tables import Finder, Found, Reading, Routing
 
 _READERS = {None: Reader, "pytorch": PyTorchReader, "maxtext": MaxTextReader}
 
@@ -26,6 +24,9 @@ def find_matrices(
     Dense layers, convolutions and attention are matrices, also when stacked by `scan` or `vmap`.
     Embeddings, output heads, biases and gains are not. A head is known only by its name, such as
     `head`, `lm_head`, `logits` or `classifier`: `trace_matrices` finds any other.
+
+    An optimizer with no table reads names in the same way, but refuses a leaf that is in doubt.
+    Pass it this result as `matrices=` to accept what the names suggest.
 
     Args:
         params: Parameters, or their shapes, from Flax, Equinox, Haiku or plain containers.
@@ -44,16 +45,32 @@ def find_matrices(
         >>> ot.find_matrices(params, {"qkv": ot.Matrix((0,), (1,), blocks=3)})
         {'embedding': None, 'qkv': Matrix(inputs=(0,), outputs=(1,), blocks=3)}
     """
-    return dict(finder(overrides, layout)(params))
+    _check(overrides, layout)
+    given = tables.given("matrices", overrides or {}, params)
+    read = _read(params, given, _reader(params, layout))
+    return dict(_found(params, given | read))
 
 
-def finder(
-    overrides: Routing | None, layout: str | None = None, *, by_role: bool = True
-) -> Callable[[PyTree], Found]:
-    """The function that routes a tree. Without `by_role` every leaf of rank 2 is a matrix."""
-    tables.check("matrices", overrides)
-    checks.choice("layout", layout, _READERS)
-    return lambda params: _find(params, overrides or {}, _reader(params, layout, by_role=by_role))
+def finder(overrides: Routing | None, layout: str | None = None, *, by_role: bool = True) -> Finder:
+    """How a block routes a tree. Without `by_role` every leaf of rank 2 is a matrix."""
+    _check(overrides, layout)
+    table = {} if overrides is None else overrides
+
+    def in_init(params: PyTree) -> Found:
+        reader = _reader(params, layout, by_role=by_role)
+        given = tables.given("matrices", table, params)
+        read = _read(params, given, reader)
+        doubts.refuse(reader, read, given)
+        return _found(params, given | read)
+
+    def in_update(params: PyTree) -> Found:
+        # Another order of the patterns gives another state, so `init` must still give the old one.
+        patterns.refuse_shadowed("matrices", table, paths.every_name(params))
+        given = tables.given("matrices", table, params)
+        read = _read(params, given, _reader(params, layout, by_role=by_role))
+        return _found(params, given | read)
+
+    return Finder(in_init, in_update)
 
 
 def embeddings(params: PyTree) -> list[str]:
@@ -83,9 +100,16 @@ def _reader(params: PyTree, layout: str | None, *, by_role: bool = True) -> Read
     return _READERS[layout](by_parts, by_role=by_role)
 
 
-def _find(params: PyTree, overrides: Routing, reader: Reader) -> Found:
-    leaves, given = paths.named_leaves(params), tables.given("matrices", overrides, params)
-    read, ambiguous = {}, []
+def _check(overrides: Routing | None, layout: str | None) -> None:
+    tables.check("matrices", overrides)
+    checks.choice("layout", layout, _READERS)
+
+
+def _read(params: PyTree, given: dict[str, Reading], reader: Reader) -> dict[str, Reading]:
+    """What the names say of the leaves that are not `given`."""
+    leaves = paths.named_leaves(params)
+    read = {}
+    ambiguous = []
     for (name, leaf), parent in zip(leaves.items(), equinox_layers.parents(params), strict=True):
         if name in given:
             continue
@@ -94,11 +118,11 @@ def _find(params: PyTree, overrides: Routing, reader: Reader) -> Found:
         else:
             ambiguous.append(name)
     if ambiguous:
-        raise ValueError(warnings.ambiguity(reader, ambiguous))
-    readings = given | read
-    found = Found((name, readings[name].matrix) for name in leaves)
+        raise ValueError(doubts.ambiguity(reader, ambiguous))
+    return read
+
+
+def _found(params: PyTree, readings: dict[str, Reading]) -> Found:
+    found = Found((name, readings[name].matrix) for name in paths.named_leaves(params))
     found.reasons = {name: reading.reason for name, reading in readings.items()}
-    found.warnings = lambda: itertools.chain(
-        warnings.warnings(reader, read, given), patterns.shadowed("matrices", overrides, leaves)
-    )
     return found

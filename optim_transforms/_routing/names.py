@@ -71,11 +71,20 @@ def is_head(parts: Parts, shared: int) -> bool:
     return False
 
 
+def is_weight(parts: Parts) -> bool:
+    """Whether the leaf's own name is one that layers give their weights."""
+    return not {"weight", "kernel", "proj", "w"}.isdisjoint(_leaf(parts))
+
+
+def is_in_layer(parts: Parts) -> bool:
+    """Whether this is the weight of a module, as a framework names it."""
+    return len(parts) > 1 and parts[-1] in ("kernel", "w", "weight")
+
+
 def may_be_no_layer(parts: Parts) -> bool:
     """Whether a leaf of PyTorch's is no `weight`, or is that of a shared table or of many heads."""
     module = _leaf(parts[:-1])
-    is_weight = not {"weight", "kernel", "proj", "w"}.isdisjoint(_leaf(parts))
-    return not is_weight or module == ["shared"] or module[-1:] == ["heads"]
+    return not is_weight(parts) or module == ["shared"] or module[-1:] == ["heads"]
 
 
 def is_convolution(parts: Parts) -> bool:

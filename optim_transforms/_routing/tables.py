@@ -1,6 +1,6 @@
 """The tables that say where each leaf goes: the user's overrides, and ours, which keep reasons."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -32,7 +32,18 @@ class Found(dict[str, Matrix | None]):
     """A routing, with what `explain` says of it."""
 
     reasons: dict[str, str]
-    warnings: Callable[[], Iterator[str]]
+
+
+class Finder(NamedTuple):
+    """How a block finds the matrices of a tree. The two read alike, but refuse other faults."""
+
+    in_init: Callable[[PyTree], Routing]
+    in_update: Callable[[PyTree], Routing]
+
+    @classmethod
+    def of(cls, found: Routing) -> "Finder":
+        """The finder of a routing that is known already."""
+        return cls(in_init=lambda _: found, in_update=lambda _: found)
 
 
 class Traced(dict[str, Matrix | None]):

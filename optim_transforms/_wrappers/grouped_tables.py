@@ -74,8 +74,6 @@ class Tables:
 
     def warnings(self, params: PyTree) -> Iterator[str]:
         """What `explain` says of entries that cannot do what they seem to."""
-        yield from patterns.shadowed("rates", self.rates, paths.every_name(params))
-        yield from patterns.shadowed("starts", self.starts, paths.every_name(params))
         yield from masks.warnings(self.frozen_mask, params, "frozen")
 
     def groups(self, params: PyTree, constants: Collection[str] = ()) -> list[Group]:

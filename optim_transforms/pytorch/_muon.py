@@ -1,7 +1,6 @@
 """`torch.optim.Muon`, as a chain of our blocks."""
 
-import functools
-from collections.abc import Callable
+import math
 
 import jax.numpy as jnp
 import optax
@@ -17,10 +16,15 @@ from optim_transforms._optimizers.muon import scaling
 from optim_transforms._optimizers.muon.coefficients import as_table
 from optim_transforms._optimizers.muon.orthogonalize import orthogonalize_routed
 from optim_transforms._routing.find_matrices import finder
-from optim_transforms._routing.tables import Routing
+from optim_transforms._routing.tables import Finder, Routing
 from optim_transforms.pytorch._blocks import labelled
 
-_SCALINGS = {None: "width", "original": "width", "match_rms_adamw": "match_adamw"}
+_SCALINGS = {
+    None: scaling.SCALINGS["width"],
+    "original": scaling.SCALINGS["width"],
+    "match_rms_adamw": scaling.SCALINGS["match_adamw"],
+    "spectral_unclamped": lambda inputs, outputs: math.sqrt(outputs / inputs),
+}
 
 
 def muon(
@@ -56,8 +60,9 @@ def muon(
             schedules.
         eps: The least norm by which a matrix is divided before the iteration.
         ns_steps: The number of iterations.
-        adjust_lr_fn: `None` or `"original"` scales a step by √max(1, outputs/inputs), and
-            `"match_rms_adamw"` by 0.2 √max(inputs, outputs).
+        adjust_lr_fn: `None` or `"original"` scales a step by √max(1, outputs/inputs),
+            `"match_rms_adamw"` by 0.2 √max(inputs, outputs), and `"spectral_unclamped"` by
+            √(outputs/inputs).
         matrices: A table from `trace_matrices`, or overrides for `find_matrices`. PyTorch has
             no such argument.
         layout: As for `find_matrices`. PyTorch has no such argument.
@@ -74,29 +79,29 @@ def muon(
     checks.choice("adjust_lr_fn", adjust_lr_fn, _SCALINGS)
     checks.integer("ns_steps", ns_steps, least=1)
     table = as_table("ns_coefficients", [ns_coefficients]) * ns_steps
-    least_norm, factor = setting("eps", eps), scaling.SCALINGS[_SCALINGS[adjust_lr_fn]]
+    least_norm = setting("eps", eps)
+    factor = _SCALINGS[adjust_lr_fn]
     average = first_moment(setting("momentum", momentum, DECAY), nesterov=nesterov)
 
     find = finder(matrices, layout, by_role=False)
 
-    def for_matrices(found: Routing) -> Transformation:
+    def for_matrices(found: Routing, params: PyTree) -> Transformation:
+        _refuse_other_leaves(found, params)
         return optax.chain(
             average,
-            orthogonalize_routed(lambda _: found, table, least_norm=least_norm),
+            orthogonalize_routed(Finder.of(found), table, least_norm=least_norm),
             scaling.scale_by_shape(found, factor),
         )
 
     tx = make_optimizer(
         setting("lr", lr),
-        for_routing(functools.partial(_every_leaf, find), for_matrices),
+        for_routing(find, for_matrices),
         add_decayed_weights(weight_decay),
     )
     return labelled("Muon", tx)
 
 
-def _every_leaf(find: Callable[[PyTree], Routing], tree: PyTree) -> Routing:
-    """The routing of `tree`, if each of its leaves is a matrix."""
-    found = find(tree)
+def _refuse_other_leaves(found: Routing, tree: PyTree) -> None:
     for name, leaf in paths.named_leaves(tree).items():
         if dtypes.is_floating(leaf) and not found[name]:
             raise ValueError(
@@ -104,4 +109,3 @@ def _every_leaf(find: Callable[[PyTree], Routing], tree: PyTree) -> Routing:
                 "PyTorch's Muon has no fallback. Give it to another optimizer with "
                 "optax.partition, or use ot.muon."
             )
-    return found

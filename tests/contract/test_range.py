@@ -107,10 +107,12 @@ def test_derivative_at_a_zero_matrix(row):
 @pytest.mark.parametrize(
     "momentum", [0.7, lambda step: jnp.float32(0.7)], ids=["number", "schedule"]
 )
-def test_muon_stops_moving_an_idle_matrix(momentum):
+def test_without_hold_idle_a_matrix_stops_when_its_momentum_underflows(momentum):
     g = normal(0, 4, 4)
-    updates = scan(ot.muon(1.0, momentum), g, lambda p, t: jnp.where(t == 0, g, 0), 300)[2]
-    assert np.any(updates[100])
+    updates = scan(
+        ot.muon(1.0, momentum, hold_idle=False), g, lambda p, t: jnp.where(t == 0, g, 0), 300
+    )[2]
+    assert np.any(updates[1])
     assert not np.any(updates[-1])
 
 

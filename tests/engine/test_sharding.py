@@ -17,6 +17,7 @@ from tests.catalog import OPTIMIZERS, WRAPPERS, each
 from tests.helpers import (
     FULL,
     apply,
+    by_names,
     compilations,
     constant,
     first_update,
@@ -71,7 +72,7 @@ def test_every_optimizer_keeps_the_sharding_and_compiles_once(row, kind):
     )
     if "matrices" not in row.traits:
         params, specs = params | {"v": normal(2, 8, dtype=jnp.bfloat16)}, specs | {"v": P("y")}
-    tx, mesh = row.build(), grid(kind)
+    tx, mesh = by_names(row.build) if row.takes("matrices") else row.build(), grid(kind)
     sharded = place(params, mesh, specs)
 
     @jax.jit
@@ -110,12 +111,12 @@ def test_parameters_committed_to_one_device_compile_once():
 def test_32_matrices_of_four_shapes_take_at_most_24_collectives(kind, spec):
     params = random_like(0, [jnp.zeros(s) for s in [(16, 48), (16, 16), (16, 64), (64, 16)] * 8])
     sharded = place(params, grid(kind), spec)
-    assert assert_as_on_one_device("32 matrices", ot.muon(0.1), params, sharded) <= 24
+    assert assert_as_on_one_device("32 matrices", by_names(ot.muon, 0.1), params, sharded) <= 24
 
 
 @KINDS
 def test_each_device_does_an_eighth_of_the_products(kind):
-    params, tx = place([jnp.ones((16, 16))] * 24, grid(kind), P()), ot.muon(0.1)
+    params, tx = place([jnp.ones((16, 16))] * 24, grid(kind), P()), by_names(ot.muon, 0.1)
     lowered = jax.jit(tx.update).trace(params, tx.init(params)).lower(lowering_platforms=("tpu",))
     assert set(re.findall(r"dot_general.*-> tensor<(\w+)>", lowered.as_text())) == {"3x16x16xf32"}
 
@@ -153,7 +154,11 @@ def test_stacks_blocks_and_counts_that_do_not_divide(muon, kinds):
 
 @KINDS
 def test_a_whole_training_step_under_set_mesh_and_outside_jit(kind):
-    params, x, tx = {"w": normal(0, 8, 16), "u": normal(1, 8, 16)}, normal(2, 4, 8), ot.muon(0.1)
+    params, x, tx = (
+        {"w": normal(0, 8, 16), "u": normal(1, 8, 16)},
+        normal(2, 4, 8),
+        by_names(ot.muon, 0.1),
+    )
 
     def update(params, state):
         grads = jax.grad(lambda p: jnp.sum(jnp.sin(x @ p["w"]) * (x @ p["u"])))(params)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
 from tests import references
-from tests.helpers import FULL, all_finite, grid, normal, ramp, scan, take
+from tests.helpers import FULL, all_finite, by_names, grid, normal, ramp, scan, take
 
 STACK = {"*": ot.Matrix((1,), (2,))}
 
@@ -72,7 +72,7 @@ def test_huge_gradients_give_the_step_of_ordinary_ones():
 def test_a_stack_is_its_layers(x64):
     x, grads = normal(0, 3, 4, 4, dtype=float), normal(1, 8, 3, 4, 4, dtype=float)
     stacked = trained(ot.soap(0.1, every=3, matrices=STACK), x, grads)[0]
-    apart = scan(ot.soap(0.1, every=3), list(x), lambda p, t: list(grads[t]), 8)[0]
+    apart = scan(by_names(ot.soap, 0.1, every=3), list(x), lambda p, t: list(grads[t]), 8)[0]
     np.testing.assert_allclose(stacked, apart, atol=1e-10)
 
 

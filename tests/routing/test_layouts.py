@@ -38,8 +38,13 @@ HIDDEN = {
 }
 
 
-def warnings(params, **options):
-    return "\n".join(ot.explain(ot.muon(0.1, **options), params).warnings)
+def doubts(params, **options):
+    """The error that `init` gives for this tree, or nothing."""
+    try:
+        ot.explain(ot.muon(0.1, **options), params)
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
 @pytest.mark.parametrize("nested", [False, True], ids=["flat", "nested"])
@@ -52,17 +57,17 @@ def test_real_checkpoints(model, nested):
         name: next((m for words, m in HIDDEN[model].items() if re.search(words, name)), None)
         for name in flat
     }
-    assert not warnings(params, layout="pytorch")
+    assert not doubts(params, layout="pytorch")
 
 
 @pytest.mark.parametrize("model", ["bert-base-uncased", "t5-small", "SmolLM2-135M-Instruct"])
-def test_without_the_layout_a_weight_is_read_as_before_and_flagged(model):
+def test_without_the_layout_a_weight_is_read_as_before_and_refused(model):
     assert set(ot.find_matrices(CHECKPOINTS[model]).values()) == {IN_OUT, None}
-    assert "pass layout='pytorch'" in warnings(CHECKPOINTS[model])
+    assert "pass layout='pytorch'" in doubts(CHECKPOINTS[model])
 
 
 def test_weights_whose_biases_show_them_to_be_in_out_are_not_flagged():
-    assert not warnings(CHECKPOINTS["distilgpt2"])
+    assert not doubts(CHECKPOINTS["distilgpt2"])
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "base_model.model."])
@@ -180,7 +185,7 @@ def test_maxtext(layers):
         **{f"MoeBlock_0/{k}": Matrix((1 + n,), (2 + n,)) for k in ("wi_0", "wi_1", "wo")},
         "MoeBlock_0/gate/kernel": dense,
     }
-    assert not warnings(params, layout="maxtext")
+    assert not doubts(params, layout="maxtext")
     with pytest.raises(ValueError, match="pass layout='maxtext'"):
         ot.find_matrices(params)
 
@@ -194,7 +199,7 @@ FOUR = {k: v for k, v in maxtext((32,))["self_attention"].items() if k not in ("
         (FOUR, "key/kernel", Matrix((1,), (2, 3)), "layout='maxtext'"),
         ({"kv_einsum/w": (2, 1, 2048, 256)}, "kv_einsum/w", Matrix((0, 1, 2), (3,)), "einsum"),
         ({"lora": {"a": (64, 4), "b": (4, 32)}}, "lora/b", None, "LoRA"),
-        ([(100, 8), (8, 8), (8,), (8, 100)], "0", IN_OUT, "v.path: v.value"),
+        ([(100, 8), (8, 8), (8,), (8, 100)], "0", IN_OUT, "has no name"),
         (
             {"body/conv/kernel": (2, 3, 3, 4, 8)},
             "body/conv/kernel",
@@ -204,11 +209,14 @@ FOUR = {k: v for k, v in maxtext((32,))["self_attention"].items() if k not in ("
     ],
     ids=["MaxText", "Gemma", "LoRA", "Keras", "stack"],
 )
-def test_misread_leaves_stay_as_they_are_and_are_flagged(params, name, as_released, doubt):
+def test_misread_leaves_are_refused_and_find_matrices_reads_them_as_before(
+    params, name, as_released, doubt
+):
     params = shapes(params)
     assert ot.find_matrices(params)[name] == as_released
-    assert re.search(rf"params\['{name}'\].*{re.escape(doubt)}", warnings(params))
-    assert not warnings(params, matrices={"*": None})
+    assert re.search(rf"params\['{name}'\].*{re.escape(doubt)}", doubts(params))
+    assert not doubts(params, matrices={"*": None})
+    assert not doubts(params, matrices=ot.find_matrices(params))
 
 
 def test_keras_by_its_paths():

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optim_transforms import _xla
 from optim_transforms._core import paths
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
@@ -34,5 +35,12 @@ def chain_holding_idle(
 
 
 def _held(step: jax.Array, gradient: jax.Array, matrix: Matrix) -> jax.Array:
-    is_idle = mean_of_each_matrix((gradient != 0).astype(jnp.float32), matrix) == 0
-    return jnp.where(sharding.like(jnp.broadcast_to(is_idle, step.shape), step), 0, step)
+    # Blocks cut the outputs, so those are reduced later.
+    whole = matrix.inputs + matrix.outputs if matrix.blocks == 1 else matrix.inputs
+    along = sorted(axis % gradient.ndim for axis in whole)
+    # The compiler joins the collectives of plain reductions, and of no others.
+    reduce = jnp.any if sharding.mesh_of(gradient) else _xla.fused_any
+    is_busy = jnp.expand_dims(reduce(gradient != 0, along), along)
+    moves = mean_of_each_matrix(is_busy.astype(jnp.float32), matrix) > 0
+    # A product with 1 keeps a busy matrix's bits. A selection changes how XLA rounds the step.
+    return step * sharding.like(jnp.broadcast_to(moves.astype(step.dtype), step.shape), step)

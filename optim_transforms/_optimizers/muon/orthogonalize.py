@@ -1,7 +1,6 @@
 """The block that orthogonalizes each matrix."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from optim_transforms._optimizers.muon import sharding
 from optim_transforms._optimizers.muon.coefficients import Coefficients, checked
 from optim_transforms._optimizers.muon.polar_factor import Polar
 from optim_transforms._routing.find_matrices import finder
-from optim_transforms._routing.tables import Routing
+from optim_transforms._routing.tables import Finder, Routing
 
 
 def orthogonalize(
@@ -52,7 +51,7 @@ def orthogonalize(
 
 
 def orthogonalize_routed(
-    find: Callable[[PyTree], Routing],
+    find: Finder,
     coefficients: Coefficients,
     matmul_dtype: np.dtype | None = None,
     **least_norm: Setting,
@@ -61,16 +60,15 @@ def orthogonalize_routed(
     rule = functools.partial(Polar, coefficients, matmul_dtype)
 
     def init(params: PyTree) -> StepState:
-        return introspection.attach(StepState(protocol.new_counter()), routing=find(params))
+        state = StepState(protocol.new_counter())
+        return introspection.attach(state, routing=find.in_init(params))
 
     def update(
         updates: PyTree, state: StepState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, StepState]:
         checks.state(state, StepState)
-        aligned, routing = (
-            leaves.align(updates, params),
-            find(updates if params is None else params),
-        )
+        aligned = leaves.align(updates, params)
+        routing = find.in_update(updates if params is None else params)
         matrices = [x for x in aligned.leaves if x.update is not None and routing.get(x.name)]
         values = {name: value(Time.of(state.step, extra)) for name, value in least_norm.items()}
         results = sharding.map_stacks(rule, matrices, routing, values)

@@ -1,13 +1,14 @@
 """Muon and its adaptive variants."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import optax
 
 from optim_transforms._blocks.branches import divide_by_root
 from optim_transforms._blocks.moments import first_moment, second_moment
-from optim_transforms._blocks.route import matrix_optimizer
+from optim_transforms._blocks.route import checked_fallback, matrix_optimizer
 from optim_transforms._blocks.scaling import scale_by_rate, scale_by_sign
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
@@ -23,7 +24,7 @@ from optim_transforms._optimizers.muon.scaling import (
     scale_to_rms,
     second_moment_by_neuron,
 )
-from optim_transforms._routing.tables import Routing
+from optim_transforms._routing.tables import Finder, Routing
 
 
 def muon(
@@ -40,13 +41,14 @@ def muon(
     cautious: bool = False,
     layout: str | None = None,
     matmul_dtype: DType | None = None,
-    hold_idle: bool = False,
+    hold_idle: bool = True,
+    mask: Any = None,
 ) -> Transformation:
     """Muon: momentum, orthogonalized, for the hidden matrices; another optimizer for the rest.
 
     M ← βM + (1-β) G; N = βM + (1-β) G; W ← W - η (s·NS(N) + λW), where NS is `orthogonalize`
     (Jordan et al., 2024). Pass it the whole model, and the table of `trace_matrices`. Without
-    one, `find_matrices` picks the matrices by their names.
+    one, it reads the names as `find_matrices` does, and refuses a leaf that they leave in doubt.
 
     Args:
         learning_rate: η.
@@ -65,7 +67,9 @@ def muon(
         layout: `"pytorch"` or `"maxtext"`, if the tree has that framework's names and axes.
         matmul_dtype: As for `orthogonalize`. By default a GPU or TPU multiplies in 16 bits.
         hold_idle: A matrix whose gradient is exactly zero, such as an expert with no tokens, gets
-            only its weight decay in that step. Its buffers go on as usual.
+            only its weight decay in that step. Its buffers go on as usual. Without this, it takes
+            full steps along its momentum until that underflows.
+        mask: Which matrices decay, as for `add_decayed_weights`. It is written for the whole model.
 
     Examples:
         >>> params = {"kernel": jnp.zeros((25, 25)), "bias": jnp.zeros(25)}
@@ -80,7 +84,8 @@ def muon(
         learning_rate,
         _momentum(momentum, nesterov, mu_dtype),
         lambda found: [scale_by_shape(found, factor)],
-        decay=add_decayed_weights(weight_decay, cautious=cautious),
+        decay_for=partial(add_decayed_weights, weight_decay, cautious=cautious),
+        mask=mask,
         coefficients=coefficients,
         matmul_dtype=matmul_dtype,
         hold_idle=hold_idle,
@@ -106,8 +111,9 @@ def adamuon(
     cautious: bool = False,
     layout: str | None = None,
     matmul_dtype: DType | None = None,
-    hold_idle: bool = False,
+    hold_idle: bool = True,
     scaling: str | Callable[[int, int], float] = "match_adamw",
+    mask: Any = None,
 ) -> Transformation:
     """AdaMuon: `muon` with a second moment for each entry of the orthogonalized update.
 
@@ -131,6 +137,7 @@ def adamuon(
         matmul_dtype: The format of the large products, as for `orthogonalize`.
         hold_idle: A matrix whose gradient is exactly zero gets only its weight decay.
         scaling: s, as for `muon`.
+        mask: Which matrices decay, as for `muon`.
 
     Examples:
         >>> tx, grads = ot.adamuon(1.0), jnp.array([[1.0, 2.0], [3.0, -4.0]])
@@ -149,7 +156,8 @@ def adamuon(
             _momentum(decay, nesterov, mu_dtype), scale_by_sign() if sign else optax.identity()
         ),
         lambda found: [by_entry, scale_to_rms(found, factor)],
-        decay=add_decayed_weights(weight_decay, cautious=cautious),
+        decay_for=partial(add_decayed_weights, weight_decay, cautious=cautious),
+        mask=mask,
         coefficients=coefficients,
         matmul_dtype=matmul_dtype,
         hold_idle=hold_idle,
@@ -174,8 +182,9 @@ def normuon(
     cautious: bool = False,
     layout: str | None = None,
     matmul_dtype: DType | None = None,
-    hold_idle: bool = False,
+    hold_idle: bool = True,
     scaling: str | Callable[[int, int], float] = "match_adamw",
+    mask: Any = None,
 ) -> Transformation:
     """NorMuon: `muon` with one second moment for each output neuron, at almost no extra memory.
 
@@ -198,6 +207,7 @@ def normuon(
         matmul_dtype: The format of the large products, as for `orthogonalize`.
         hold_idle: A matrix whose gradient is exactly zero gets only its weight decay.
         scaling: s, as for `muon`.
+        mask: Which matrices decay, as for `muon`.
 
     Examples:
         >>> print(ot.explain(ot.normuon(1e-3), jnp.zeros((8, 3))).rows[0].bytes)  # mu and nu
@@ -217,7 +227,8 @@ def normuon(
         learning_rate,
         _momentum(momentum, nesterov, mu_dtype),
         by_neuron,
-        decay=add_decayed_weights(weight_decay, cautious=cautious),
+        decay_for=partial(add_decayed_weights, weight_decay, cautious=cautious),
+        mask=mask,
         coefficients=coefficients,
         matmul_dtype=matmul_dtype,
         hold_idle=hold_idle,
@@ -232,7 +243,8 @@ def _muon_family(
     before: AnyTransformation,
     after: Callable[[Routing], Sequence[AnyTransformation]],
     *,
-    decay: Transformation,
+    decay_for: Callable[[Any], Transformation],
+    mask: Any,
     coefficients: Any,
     matmul_dtype: DType | None,
     hold_idle: bool,
@@ -244,14 +256,23 @@ def _muon_family(
     dtype = checks.matmul_dtype(matmul_dtype)
     checks.flags(hold_idle=hold_idle)
 
-    def on_matrices(found: Routing) -> Transformation:
-        direction = [before, orthogonalize_routed(lambda _: found, function, dtype), *after(found)]
-        rest = [decay, scale_by_rate(rate)]
+    def on_matrices(found: Routing, decay: Transformation) -> Transformation:
+        *statistics, scale = after(found)
+        direction = [before, orthogonalize_routed(Finder.of(found), function, dtype), *statistics]
+        rest = [scale, decay, scale_by_rate(rate)]
         if hold_idle:
             return chain_holding_idle(found, direction, rest)
         return optax.chain(*direction, *rest)
 
-    return matrix_optimizer(rate, on_matrices, fallback, matrices, layout)
+    return matrix_optimizer(
+        rate,
+        on_matrices,
+        fallback,
+        decay_for=decay_for,
+        mask=mask,
+        matrices=matrices,
+        layout=layout,
+    )
 
 
 def _momentum(decay: ScalarOrSchedule, nesterov: bool, mu_dtype: DType | None) -> Transformation:
@@ -266,7 +287,7 @@ def _fallback(
     nu_dtype: DType | None = None,
 ) -> AnyTransformation:
     if given is not None:
-        return given
+        return checked_fallback(given)
     # Blocks, not `adam`: with a second OptimizerState, `optax.tree.get` would find two counts.
     return optax.chain(
         scale_by_adam(0.9, 0.95, mu_dtype=mu_dtype, nu_dtype=nu_dtype),

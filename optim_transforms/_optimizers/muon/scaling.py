@@ -20,7 +20,7 @@ from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Shape, Store
 from optim_transforms._numerics import elementwise
 from optim_transforms._routing import axes
-from optim_transforms._routing.tables import Routing
+from optim_transforms._routing.tables import Finder, Routing
 
 # Adam's updates have about this RMS, so its rate and weight decay carry over.
 _ADAM_RMS = 0.2
@@ -40,7 +40,9 @@ def checked_scaling(scaling: Any) -> Callable[[int, int], Scalar]:
 
 def scale_by_shape(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
     """Multiplies each matrix by `factor(inputs, outputs)`."""
-    return build(Declaration(lambda x, matrix: _scaled(x, matrix, factor), routing=lambda _: found))
+    return build(
+        Declaration(lambda x, matrix: _scaled(x, matrix, factor), routing=Finder.of(found))
+    )
 
 
 def scale_to_rms(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
@@ -53,7 +55,7 @@ def scale_to_rms(found: Routing, factor: Callable[[int, int], Any]) -> Transform
         mean_square = mean_of_each_matrix(elementwise.abs_square(x), matrix)
         return _scaled(elementwise.divide(x, elementwise.root(mean_square)), matrix, rms)
 
-    return build(Declaration(rescale, routing=lambda _: found))
+    return build(Declaration(rescale, routing=Finder.of(found)))
 
 
 def mean_of_each_matrix(x: jax.Array, matrix: Matrix) -> jax.Array:
@@ -83,7 +85,7 @@ def second_moment_by_neuron(found: Routing, decay: Setting) -> Transformation:
 
     buffers, settings = {"nu": Buffer(squares=True, shape=shape)}, {"decay": decay}
     return build(
-        Declaration(average, SecondMomentState, buffers, settings, routing=lambda _: found)
+        Declaration(average, SecondMomentState, buffers, settings, routing=Finder.of(found))
     )
 
 

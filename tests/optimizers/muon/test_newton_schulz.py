@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import optim_transforms as ot
 from optim_transforms._optimizers.muon import polar_factor
 from tests import references as ref
-from tests.helpers import constant, first_update, normal
+from tests.helpers import by_names, constant, first_update, normal
 from tests.spectra import error_on_ones, worst_error
 
 TABLES = {"jordan": tuple(ref.JORDAN), "polar_express": ot.polar_express()}
@@ -83,7 +83,7 @@ def test_each_matrix_of_a_leaf_is_treated_on_its_own(x64, name, shape, matrix, a
 
 def test_the_iteration_is_traced_once_for_each_shape():
     def count(layers):
-        params, tx = [jnp.ones((8, 32)), jnp.ones((8, 8))] * layers, ot.muon(0.1)
+        params, tx = [jnp.ones((8, 32)), jnp.ones((8, 8))] * layers, by_names(ot.muon, 0.1)
         return jax.jit(tx.update).lower(params, tx.init(params)).as_text().count("dot_general")
 
     assert count(12) == count(2)

@@ -14,7 +14,7 @@ import optim_transforms as ot
 from benchmarks.layouts import LAYOUTS, Model, compile_step, optax_muon
 from optim_transforms._optimizers.muon import sharding
 from tests import references as ref
-from tests.helpers import FULL, grid, normal, relative_error
+from tests.helpers import FULL, by_names, grid, normal, relative_error
 
 EVERY_MATRIX = {"*": ot.Matrix((-2,), (-1,))}
 # One row needs the memory of five, and is quicker to compile.
@@ -135,7 +135,7 @@ def test_a_stack_that_is_dealt_out_does_not_move(kind, side):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_results_travel_back_in_16_bits_and_their_derivatives_do_not(kind):
-    tx = ot.orthogonalize(coefficients=ROW, matmul_dtype=jnp.float16)
+    tx = by_names(ot.orthogonalize, coefficients=ROW, matmul_dtype=jnp.float16)
     grads = [normal(seed, 16, 8) for seed in range(8)]
     sharded = jax.device_put(grads, NamedSharding(grid(kind), P(("x", "y"))))
     update = jax.jit(lambda grads: tx.update(grads, tx.init(grads))[0])
