@@ -51,13 +51,16 @@ from optim_transforms._routing.find_matrices import find_matrices
 from optim_transforms._routing.trace.trace_matrices import trace_matrices
 from optim_transforms._schedules import momentum_at_constant_friction, warmup_stable_decay
 from optim_transforms._transfer.transfer_state import transfer_state
-from optim_transforms._wrappers.accumulate import accumulate
-from optim_transforms._wrappers.averaged import averaged, averaged_params
-from optim_transforms._wrappers.compensated import compensated
-from optim_transforms._wrappers.for_nnx import for_nnx
-from optim_transforms._wrappers.grouped import grouped
-from optim_transforms._wrappers.guarded import guarded
-from optim_transforms._wrappers.monitored import monitored
-from optim_transforms._wrappers.placed import placed
+from optim_transforms._wrappers.average import averaged_params
 from optim_transforms._wrappers.selection import layer_decay, matching
-from optim_transforms._wrappers.stochastically_rounded import stochastically_rounded
+from optim_transforms._wrappers.wrappers import (
+    accumulate,
+    averaged,
+    compensated,
+    for_nnx,
+    grouped,
+    guarded,
+    monitored,
+    placed,
+    stochastically_rounded,
+)

@@ -1,13 +1,25 @@
 """Schedules for the learning rate and for the momentum."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._core.settings import DECAY, FRACTION, POSITIVE, Time, cast, number, setting
+from optim_transforms._core.settings import (
+    DECAY,
+    FRACTION,
+    POSITIVE,
+    Domain,
+    Time,
+    cast,
+    number,
+    setting,
+)
 from optim_transforms._core.types import Scalar, ScalarOrSchedule, Schedule
 from optim_transforms._numerics import elementwise
+
+_WHOLE_RUN = Domain("finite and at least 1", lambda value: 1 <= value < math.inf, True)
 
 
 def warmup_stable_decay(
@@ -37,10 +49,11 @@ def warmup_stable_decay(
         [0.5  1.   1.   1.   1.   0.75 0.5  0.25 0.  ]
     """
     peak, floor = number("peak", peak), number("final_fraction", final_fraction, FRACTION)
-    total, warmup = number("total_steps", total_steps), number("warmup_steps", warmup_steps)
+    total = number("total_steps", total_steps, _WHOLE_RUN)
+    warmup = number("warmup_steps", warmup_steps)
     decay = None if decay_steps is None else number("decay_steps", decay_steps)
-    if isinstance(total, float) and isinstance(warmup, float) and warmup > total:
-        raise ValueError(f"warmup_steps is {warmup_steps}, but total_steps is only {total_steps}")
+    _check_length("warmup_steps", warmup, total)
+    _check_length("decay_steps", decay, total)
 
     end = total if isinstance(total, float) and total >= 2**31 else total_steps
 
@@ -58,6 +71,18 @@ def warmup_stable_decay(
             return peak * jnp.minimum(share(jnp.asarray(step, float) + 1, warmup), falling)
 
     return schedule
+
+
+def _check_length(name: str, length: Scalar | None, total: Scalar) -> None:
+    if length is None or isinstance(length, jax.core.Tracer):
+        return
+    if 0 < float(length) < 1:
+        raise ValueError(
+            f"{name} is a number of steps, got {length}. For that share of the run, pass "
+            f"{length} * total_steps."
+        )
+    if not isinstance(total, jax.core.Tracer) and float(length) > float(total):
+        raise ValueError(f"{name} is {float(length):g}, but total_steps is only {float(total):g}")
 
 
 def momentum_at_constant_friction(

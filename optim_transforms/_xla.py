@@ -4,17 +4,49 @@ tests/test_xla.py shows when one is no longer needed. For `false_once_exchanged`
 compiler in benchmarks/accelerators.py can, and for `from_host`, the tests of `placed`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.extend
 import jax.numpy as jnp
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 # That XLA gives a CPU's float32 products to XNNPACK, where Zolotarev's race to wrong results.
 HAS_XNNPACK_RACE = jax.__version_info__ < (0, 8, 2)
 # Before this, a step's results may lose their memory kind, or not compile with one.
 CAN_OFFLOAD = jax.__version_info__ >= (0, 10, 2)
+
+
+_by_platform = jax.extend.core.Primitive("by_platform")
+_by_platform.def_abstract_eval(lambda first, *_, **__: first)
+_by_platform.def_impl(lambda *arrays, cpu, default: default(*arrays))
+_on_cpu = mlir.lower_fun(lambda *arrays, cpu, default: cpu(*arrays), multiple_results=False)
+mlir.register_lowering(_by_platform, _on_cpu, platform="cpu")
+mlir.register_lowering(_by_platform, mlir.lower_fun(_by_platform.impl, multiple_results=False))
+
+
+def by_platform(
+    *arguments: Any, cpu: Callable[..., jax.Array], default: Callable[..., jax.Array]
+) -> jax.Array:
+    """`lax.platform_dependent`, for two ways to one result of the type of the first argument.
+
+    JAX 0.10 lowers its own to a conditional, on every platform. This one has no derivative.
+    """
+    arrays, structure = jax.tree.flatten(arguments)
+
+    def flat(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return lambda *arrays: function(*jax.tree.unflatten(structure, arrays))
+
+    def batched(size: int, is_batched: list[bool], *arrays: jax.Array) -> tuple[jax.Array, bool]:
+        return jax.vmap(flat(default), [0 if each else None for each in is_batched])(*arrays), True
+
+    bound = functools.partial(_by_platform.bind, cpu=flat(cpu), default=flat(default))
+    mappable = jax.custom_batching.custom_vmap(lambda *arrays: bound(*arrays))
+    mappable.def_vmap(batched)
+    return mappable(*arrays)
 
 
 def false_once_ready(stack: jax.Array) -> jax.Array:

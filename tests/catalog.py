@@ -45,6 +45,11 @@ class Row(NamedTuple):
     def at_rate(self, rate, **changes):
         return self.build(**{next(iter(self.settings)): rate} | changes)
 
+    @property
+    def narrowest(self):
+        """The narrowest dtype of parameters that it takes. Rounding would heat a sampler."""
+        return jnp.float32 if "noisy" in self.traits else jnp.bfloat16
+
     def takes(self, argument):
         return argument in inspect.signature(self.function).parameters
 
@@ -80,7 +85,7 @@ OPTIMIZERS = {
     "heavy_ball": Row(ot.heavy_ball, RATE | {"momentum": 0.9}),
     "nesterov": Row(ot.nesterov, RATE | {"momentum": 0.9}),
     "leapfrog": Row(ot.leapfrog, {"step_size": 0.1, "friction": 0.5}),
-    "langevin": Row(ot.langevin, RATE | {"temperature": 0.01}, {}, "noisy bufferless"),
+    "langevin": Row(ot.langevin, RATE | {"temperature": 0.01}, {"seed": 0}, "noisy bufferless"),
     "adagrad": Row(
         ot.adagrad, RATE | {"initial_accumulator_value": 0.1, "eps": 1e-3}, {}, "adaptive"
     ),

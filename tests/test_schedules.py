@@ -19,7 +19,7 @@ def by_the_formula(t, peak, total, warmup, decay, final):
         (0.3, 20, 4, None, 0.0),
         (0.3, 20, 0, 0, 0.5),
         (0.3, 20, 20, None, 0.0),
-        (0.3, 20, 10, 30, 0.2),
+        (0.3, 20, 10, 15, 0.2),
         (0.3, 2**30, 0, 10, 0.0),
     ],
 )
@@ -45,3 +45,21 @@ def test_bad_arguments_are_named(wrong):
 def test_an_unsigned_step_and_a_run_longer_than_int32():
     assert ot.warmup_stable_decay(1.0, 10, 2)(jnp.uint32(11)) == 0
     assert ot.warmup_stable_decay(1.0, 2**32)(jnp.int32(2**30)) == 0.75
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((1000, 0.1, 0.2), r"warmup_steps is a number of steps.*0.1 \* total_steps"),
+        ((1000, 10, 0.2), "decay_steps is a number of steps"),
+        ((1000, 0, 20_000), "decay_steps is 20000, but total_steps is only 1000"),
+        ((0,), "total_steps must be finite and at least 1"),
+    ],
+)
+def test_lengths_that_cannot_be_meant_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        ot.warmup_stable_decay(1.0, *arguments)
+
+
+def test_a_length_may_be_a_share_of_the_steps():
+    assert ot.warmup_stable_decay(1.0, 25, 0.1 * 25)(0) == pytest.approx(0.4)

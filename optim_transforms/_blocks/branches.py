@@ -11,7 +11,7 @@ import optax
 
 from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.settings import Time, setting
-from optim_transforms._core.states import DivideByRootState, OptimizerState
+from optim_transforms._core.states import DivideByRootState
 from optim_transforms._core.types import (
     AnyTransformation,
     PyTree,
@@ -60,10 +60,7 @@ def parallel(merge: Callable[..., jax.Array], *branches: AnyTransformation) -> T
         outputs, states = _update(branches, [shared] * len(branches), state, params, extra)
         return _merge(merge, outputs), states
 
-    def init(params: PyTree) -> Any:
-        return introspection.attach_to_each(OptimizerState, _init(branches, params), is_branch=True)
-
-    return protocol.transformation(init, update)
+    return protocol.transformation(functools.partial(_init, branches), update)
 
 
 def divide_by_root(
@@ -96,7 +93,8 @@ def divide_by_root(
     branches = (numerator, denominator)
 
     def init(params: PyTree) -> DivideByRootState:
-        return DivideByRootState(protocol.new_counter(), *_init(branches, params))
+        state = DivideByRootState(protocol.new_counter(), *_init(branches, params))
+        return introspection.attach(state, settings={"eps": eps, "eps_root": eps_root})
 
     def update(
         updates: PyTree, state: DivideByRootState, params: PyTree, extra: dict[str, Any]

@@ -1,7 +1,6 @@
 """Blocks from a user's own rule."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -117,7 +116,9 @@ def _declare(rule: Any, buffers: Any, settings: Any, **more: Any) -> Transformat
     named = keywords(rule)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values()):
         for name in sorted(settings.keys() - named.keys()):
-            warnings.warn(f"{title} takes no {name!r}, so that setting is ignored.", stacklevel=3)
+            raise ValueError(
+                f"{title} takes no {name!r}. Add it there, or remove it from settings."
+            )
     checked = {name: setting(name, value, FINITE) for name, value in settings.items()}
     return build(
         Declaration(rule, BlockState, buffers, checked, user_defined=True, title=title, **more)

@@ -23,7 +23,7 @@ from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import sharding
 from optim_transforms._inspect.abstract_state import abstract_state
 from optim_transforms._inspect.actual_params import LOOK_AHEAD, actual_params
-from optim_transforms._wrappers.averaged import averaged_params
+from optim_transforms._wrappers.average import averaged_params
 
 # The host loads this many batches, and then runs their steps without waiting for any but the last.
 # So loading is never timed, and a run that diverges is soon stopped.

@@ -1,35 +1,48 @@
-"""The wrappers, each known by the class of its state, and the order in which they nest."""
+"""Finds our own states inside one that may also hold those of other libraries."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import optax
 
-from optim_transforms._core import states
+from optim_transforms._core import dtypes, paths, roles, states
 
-ORDER = "for_nnx(placed(accumulate(guarded(monitored(compensated(averaged(grouped(tx))))))))"
-_WRAPPERS = {
-    states.AccumulateState: "accumulate",
-    states.WeightedAccumulateState: "accumulate",
-    states.GuardedState: "guarded",
-    states.MonitoredState: "monitored",
-    states.MonitoredLeavesState: "monitored",
-    states.CompensatedState: "compensated",
-    states.StochasticRoundingState: "stochastically_rounded",
-    states.AveragedState: "averaged",
-    states.GroupedState: "grouped",
-}
-
-
-def wrapper(state: Any) -> str:
-    """The name of our wrapper that `state` belongs to, or "" for any other state."""
-    return next((name for kind, name in _WRAPPERS.items() if isinstance(state, kind)), "")
+ACCUMULATORS = (states.AccumulateState, states.WeightedAccumulateState)
+MONITORS = (states.MonitoredState, states.MonitoredLeavesState)
+ROUNDERS = (states.CompensatedState, states.StochasticRoundingState)
+WRAPPERS: tuple[Any, ...] = (
+    *ACCUMULATORS,
+    *MONITORS,
+    *ROUNDERS,
+    states.GuardedState,
+    states.AveragedState,
+    states.GroupedState,
+)
 
 
 def accumulates(state: Any) -> bool:
     """Whether `state` is that of `accumulate`, or of Optax's counterpart."""
-    return wrapper(state) == "accumulate" or isinstance(state, optax.MultiStepsState)
+    return isinstance(state, (*ACCUMULATORS, optax.MultiStepsState))
 
 
-def rounds(state: Any) -> bool:
-    """Whether `state` is that of a wrapper that rounds half-precision parameters."""
-    return wrapper(state) in ("compensated", "stochastically_rounded")
+def stages(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterator[Any]:
+    """Our states in `state`, outermost first, without those inside one of the kind `stop_at`."""
+    for node in paths.find(roles.of, state):
+        yield node
+        if not isinstance(node, stop_at):
+            yield from stages(_inside(node), stop_at)
+
+
+def foreign_arrays(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterator[jax.Array]:
+    """The floating arrays that other libraries keep in `state`, outside the kind `stop_at`."""
+    for node in paths.find(lambda node: roles.of(node) or dtypes.is_floating(node), state):
+        if dtypes.is_floating(node):
+            yield node
+        elif not isinstance(node, stop_at):
+            yield from foreign_arrays(_inside(node), stop_at)
+
+
+def _inside(state: Any) -> list[Any]:
+    fields = roles.of(state).items()
+    return [getattr(state, field) for field, role in fields if role is roles.Role.INNER]

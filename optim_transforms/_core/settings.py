@@ -1,11 +1,9 @@
 """Real-valued hyperparameters: a number, a traced scalar or a schedule, behind one interface."""
 
-import contextlib
-import contextvars
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_transforms._core import dtypes
+from optim_transforms._core import dtypes, surroundings
 from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule
 
 
@@ -33,23 +31,6 @@ FRACTION = Domain("in [0, 1]", lambda value: 0 <= value <= 1)
 FINITE = Domain("finite", math.isfinite)
 
 
-# The extra argument in which `grouped` tells a late group's blocks how many steps they have missed.
-STEP_OFFSET = "_optim_transforms_missed_steps"
-# A plain `GradientTransformation` drops extra arguments, so a late group also leaves it here. The
-# argument comes first, since only that is safe in an `update` that is jitted by itself.
-_step_offset: contextvars.ContextVar[Any] = contextvars.ContextVar("step_offset", default=None)
-
-
-@contextlib.contextmanager
-def step_offset(offset: Any) -> Iterator[None]:
-    """Gives `offset` to the blocks inside that the argument `STEP_OFFSET` does not reach."""
-    token = _step_offset.set(offset)
-    try:
-        yield
-    finally:
-        _step_offset.reset(token)
-
-
 class Time(NamedTuple):
     """The steps that a block has taken, and those of the run that it missed by starting late."""
 
@@ -59,7 +40,7 @@ class Time(NamedTuple):
     @classmethod
     def of(cls, taken: Any, extra: Mapping[str, Any]) -> "Time":
         """The time in a call of `update` that got the arguments `extra`."""
-        return cls(taken, extra.get(STEP_OFFSET, _step_offset.get()))
+        return cls(taken, surroundings.current(extra).missed)
 
     @property
     def last_step(self) -> "Time":

@@ -7,6 +7,8 @@ import jax
 import optax
 
 PyTree: TypeAlias = Any
+Arrays: TypeAlias = dict[str, jax.Array]
+Init: TypeAlias = Callable[[PyTree], Any]
 Scalar: TypeAlias = float | jax.Array
 Schedule: TypeAlias = Callable[[Any], Any]
 ScalarOrSchedule: TypeAlias = jax.typing.ArrayLike | Schedule

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core import checks, dtypes, paths, surroundings
 from optim_transforms._core.settings import Setting, Time
 from optim_transforms._core.states import BlockState
 from optim_transforms._core.types import PyTree, Transformation
@@ -51,8 +51,9 @@ def _advance(block: Declaration, old: Scalars, time: Time) -> tuple[Scalars, dic
     return new, values | new
 
 
-def _replay(block: Declaration, first: Scalars, time: Time) -> Scalars:
-    """The scalars that a run from `first` has at `time`."""
+def _replay(block: Declaration, types: dict[str, np.dtype], time: Time) -> Scalars:
+    """The scalars, of these dtypes, that a run has at `time`."""
+    first = {name: jnp.zeros((), dtype) for name, dtype in types.items()}
 
     def advance(step: Any, old: Scalars) -> Scalars:
         return _advance(block, old, time._replace(taken=jnp.int32(step)))[0]
@@ -75,11 +76,12 @@ def _init(block: Declaration, params: PyTree) -> Any:
     squares = [name for name, buffer in block.buffers.items() if buffer.squares]
     return introspection.attach(
         _pack(block, protocol.new_counter(), trees, scalars),
-        scalars_after=functools.partial(_replay, block, scalars),
+        scalars_after=functools.partial(
+            _replay, block, {name: x.dtype for name, x in scalars.items()}
+        ),
         statistics=(*block.statistics, *squares),
         routing=routing,
         settings=block.settings,
-        warnings=masks.deferred(masks.warnings, block.mask, params),
         decayed=masks.deferred(masks.picked, block.mask, params) if block.decays else None,
     )
 
@@ -98,6 +100,7 @@ def _update(
     aligned = leaves.align(updates, params, _unpack(block, state), next(iter(like_leaves), None))
     model = updates if params is None else params
     routing = {} if block.routing is None else block.routing.in_update(model)
+    masks.refuse_function_of_a_path(block.mask, params)
     picks = masks.selector(block.mask, params, updates)
     chosen = {
         index: leaf
@@ -109,20 +112,24 @@ def _update(
     for leaf in aligned.leaves:
         for name in block.buffers if leaf.update is not None else ():
             shape = storage.stored_shape(block, name, leaf.update.shape, routing.get(leaf.name))
-            leaves.check_buffer(leaf, name, shape)
+            leaves.check_stored(leaf.name, name, leaf.buffers[name], shape)
+            storage.check_dtype(block.buffers[name], leaf.buffers[name], name, leaf.name)
 
     time = Time.of(state.step, extra)
     old = {name: jnp.asarray(getattr(state, name)) for name in block.scalars}
     scalars, values = _advance(block, old, time)
     values = {name: setting(time) for name, setting in block.settings.items()} | values
 
-    on_leaf = rule.Rule(block, wanted, state.step, values, block.seed).on_leaf
+    around = surroundings.current(extra)
+    on_leaf = rule.Rule(block, wanted, state.step, values, block.seed, around.taken).on_leaf
     on_leaf = leaves.traced_once_per_shape(on_leaf, static_argnums=1)
     streams = paths.streams(updates) if "key" in wanted else None
     results = {
         index: _run(block, on_leaf, leaf, routing, "param" in wanted, streams and streams[index])
         for index, leaf in chosen.items()
     }
+    if around.taken is not None:
+        around.selected.extend(jax.tree.leaves([new for _, new in results.values()]))
     trees = {
         name: aligned.refill(name, {i: new[name] for i, (_, new) in results.items() if name in new})
         for name in block.buffers

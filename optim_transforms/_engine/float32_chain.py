@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import dtypes, nesting, paths, roles
+from optim_transforms._core import dtypes, nesting
+from optim_transforms._core.states import OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
 from optim_transforms._engine import leaves, masks
 
@@ -26,7 +27,7 @@ def in_float32(stage: AnyTransformation) -> Transformation:
 
 def _with_wide_init(stage: Transformation) -> Transformation:
     def init(params: PyTree) -> Any:
-        with masks.with_dtypes_of(params):
+        with masks.with_dtypes_of(params).in_force():
             return stage.init(leaves.map_floating(_widen, params))
 
     return stage._replace(init=init)
@@ -36,11 +37,10 @@ def _with_wide_params(stage: AnyTransformation) -> Transformation:
     stage = optax.with_extra_args_support(stage)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        # Our own stages get the true parameters: a mask or a rounding wrapper may read their dtype.
-        if not _has_optax_arrays(state):
+        if not _reads_dtypes(state):
             return stage.update(updates, state, params, **extra)
         wide = jax.tree.map(lambda p: _widen(p) if dtypes.is_floating(p) else p, params)
-        with masks.with_dtypes_of(params):
+        with masks.with_dtypes_of(params).in_force():
             return stage.update(updates, state, wide, **extra)
 
     return stage._replace(update=update)
@@ -51,9 +51,11 @@ def _widen(param: Any) -> jax.Array:
     return convert(param, dtypes.working_dtype(param))
 
 
-def _has_optax_arrays(state: Any) -> bool:
-    for node in paths.find(lambda node: roles.of(node) or dtypes.is_floating(node), state):
-        inner = [getattr(node, f) for f, role in roles.of(node).items() if role is roles.Role.INNER]
-        if dtypes.is_floating(node) or (not nesting.rounds(node) and _has_optax_arrays(inner)):
-            return True
-    return False
+def _reads_dtypes(state: Any) -> bool:
+    """Whether half-precision parameters would narrow a buffer, or make an optimizer round its step.
+
+    A rounding wrapper needs the true parameters, and widens them itself.
+    """
+    if any(isinstance(stage, OptimizerState) for stage in nesting.stages(state, nesting.ROUNDERS)):
+        return True
+    return next(nesting.foreign_arrays(state, nesting.ROUNDERS), None) is not None

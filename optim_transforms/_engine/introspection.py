@@ -8,11 +8,12 @@ other time `attach` returns the state untouched.
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 
+from optim_transforms._core.lookalike import lookalike
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting, Time
 
@@ -28,16 +29,12 @@ class BlockInfo:
         statistics: The buffers that are misread if they start afresh in mid-run.
         routing: The matrices, and the other leaves, among the parameters that it saw.
         decayed: Gives the parameters that it decays.
-        rounded: The half-precision parameters whose updates it rounds.
-        applies_rate: Whether it multiplies the output of its blocks by minus the rate.
-        is_branch: Whether it feeds the `merge` function of `parallel`.
         start: The step at which a group of `grouped` begins.
         factors: What `rates` gives for each of that group's leaves.
         frozen: The parameters that a `grouped` freezes.
-        only_freezes: Whether a `grouped` does nothing but freeze leaves.
-        trains: The parameters that an optimizer was given.
-        warnings: Gives the lines that `explain` should print about its arguments.
+        trains: The parameters that an optimizer or a rounding wrapper was given.
         settings: A block's hyperparameters.
+        is_default_fallback: Whether it is the Adam that Muon or SOAP has if the user gives none.
         imitates: For each parameter, the other library's optimizer whose numbers it gives.
     """
 
@@ -45,27 +42,20 @@ class BlockInfo:
     statistics: Collection[str] = ()
     routing: Mapping[str, Matrix | None] | None = None
     decayed: Callable[[], Collection[str]] | None = None
-    rounded: Collection[str] = ()
-    applies_rate: bool = False
-    is_branch: bool = False
     start: int = 0
     factors: Mapping[str, Any] | None = None
     frozen: Collection[str] = ()
-    only_freezes: bool = False
     trains: Callable[[], Collection[str]] = tuple
-    warnings: Callable[[], Iterable[str]] = tuple
     settings: Mapping[str, Setting] | None = None
+    is_default_fallback: bool = False
     imitates: Mapping[str, str] | None = None
 
-
-class _Annotated(type):
-    """A subclass that equals its base, so that `jax.tree.map` takes two such states together."""
-
-    def __eq__(cls, other: object) -> bool:
-        return cls.__mro__[1] is (other.__mro__[1] if isinstance(other, _Annotated) else other)
-
-    def __hash__(cls) -> int:
-        return hash(cls.__mro__[1])
+    def settled(self) -> "BlockInfo":
+        """This info with its mask applied, so that it can outlive the trace of `init`."""
+        if self.decayed is None:
+            return self
+        decayed = self.decayed()
+        return dataclasses.replace(self, decayed=lambda: decayed)
 
 
 @contextlib.contextmanager
@@ -83,20 +73,8 @@ def attach(state: Any, **facts: Any) -> Any:
     """The named tuple `state`, which under `collecting` also carries `facts`."""
     if not _collecting.get():
         return state
-    kind = type(state).__mro__[1] if read(state) else type(state)
     info = dataclasses.replace(read(state) or BlockInfo(), **facts)
-    return _Annotated(kind.__name__, (kind,), {"_info": info})(*state)
-
-
-def attach_to_each(kind: type, tree: Any, **facts: Any) -> Any:
-    """`attach` for the outermost states of one class in `tree`."""
-    if not _collecting.get():
-        return tree
-    return jax.tree.map(
-        lambda node: attach(node, **facts) if isinstance(node, kind) else node,
-        tree,
-        is_leaf=lambda node: isinstance(node, kind),
-    )
+    return lookalike(type(state), _info=info)(*state)
 
 
 def read(state: Any) -> BlockInfo | None:

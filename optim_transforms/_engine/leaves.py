@@ -149,12 +149,12 @@ def shape_of(buffer: Any) -> Any:
     return None if buffer is None else np.shape(buffer)
 
 
-def check_buffer(leaf: Leaf, name: str, expected: Any) -> None:
+def check_stored(name: str, field: str, stored: Any, expected: Any) -> None:
     """Refuses a state that was made for other parameters. `None` stands for no buffer."""
-    found = shape_of(leaf.buffers[name])
+    found = shape_of(stored)
     if found == expected:
         return
-    where = f"{name!r} for {paths.label(leaf.name)}"
+    where = f"{field!r} for {paths.label(name)}"
     fault = f"has no buffer {where}" if found is None else f"has a buffer {where} of shape {found}"
     needed = "none" if expected is None else f"one of shape {expected}"
     raise ValueError(

@@ -1,19 +1,18 @@
 """Masks that pick leaves: a tree of booleans, a prefix of one, or a function that returns one."""
 
-import contextlib
 import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from optim_transforms._core import checks, dtypes, freezing, paths
+from optim_transforms._core import checks, dtypes, freezing, paths, surroundings
+from optim_transforms._core.surroundings import Surroundings
 from optim_transforms._core.types import PyTree
-
-_true_dtypes: contextvars.ContextVar[dict[str, np.dtype]] = contextvars.ContextVar("true_dtypes")
 
 
 def check(mask: Any, argument: str = "mask", expected: str = "a tree of booleans") -> None:
@@ -64,30 +63,35 @@ def resolved(mask: Any, params: PyTree) -> dict[str, bool] | None:
     """`mask` as a flag for each path, which serves any part of `params`."""
     if mask is None:
         return None
+    refuse_function_of_a_path(mask, params)
     chosen = set(picked(mask, params))
     return {name: name in chosen for name in paths.named_leaves(params)}
 
 
-def warnings(mask: Any, params: PyTree, argument: str = "mask") -> Iterator[str]:
-    """A line for `explain` if `mask` is a function that seems to expect one name or one leaf."""
-    if len(paths.every_name(params)) > 1 and np.isscalar(flag := _as_tree(mask, params)):
-        yield (
-            f"Warning: the function in {argument}= gets the whole tree, and its one {flag!r} holds "
-            "for every leaf. To pick leaves by their paths, pass matching(pattern)."
-        )
+def refuse_function_of_a_path(mask: Any, params: PyTree, argument: str = "mask") -> None:
+    """Refuses a function that answers for the whole tree at once, and otherwise for some path."""
+    if not _is_function(mask) or not np.isscalar(flag := _as_tree(mask, params)):
+        return
+    for keys in filter(None, paths.by_keys(params)):
+        for path in ("/".join(keys), keys):
+            try:
+                differs = bool(mask(path)) != bool(flag)
+            except Exception:
+                continue  # It was not written for such a path.
+            if differs:
+                raise ValueError(
+                    f"The function in {argument}= gets the whole tree, not a path, so its one "
+                    f"{flag!r} would hold for every leaf. To pick leaves by their paths, pass "
+                    "matching(pattern)."
+                )
 
 
-@contextlib.contextmanager
-def with_dtypes_of(params: PyTree) -> Iterator[None]:
-    """Shows mask functions the half-precision dtypes of `params`, though they get wider copies."""
-    named = zip(*paths.flatten_with_names(params)[:2], strict=True)
-    token = _true_dtypes.set(
-        {n: x.dtype for n, x in named if dtypes.is_half(x)} | _true_dtypes.get({})
-    )
-    try:
-        yield
-    finally:
-        _true_dtypes.reset(token)
+def with_dtypes_of(params: PyTree, around: Surroundings | None = None) -> Surroundings:
+    """Surroundings that show mask functions the half-precision dtypes of widened `params`."""
+    around = around or surroundings.current()
+    names, leaves, _ = paths.flatten_with_names(params)
+    own = {name: x.dtype for name, x in zip(names, leaves, strict=True) if dtypes.is_half(x)}
+    return dataclasses.replace(around, half_dtypes=tuple((own | dict(around.half_dtypes)).items()))
 
 
 def deferred(function: Callable[..., Iterable[str]], *arguments: Any) -> Callable[[], list[str]]:
@@ -99,14 +103,17 @@ def _unmasked(tree: PyTree) -> dict[tuple[str, ...], Any]:
     return {k: x for k, x in paths.by_keys(tree).items() if not isinstance(x, optax.MaskedNode)}
 
 
-def _as_tree(mask: Any, params: PyTree) -> PyTree:
+def _is_function(mask: Any) -> bool:
     # An Equinox module of booleans can be called, and is data all the same.
     holds_flags = any(isinstance(leaf, bool | np.bool_) for leaf in jax.tree.leaves(mask))
-    is_function = isinstance(mask, jax.tree_util.Partial) or (callable(mask) and not holds_flags)
-    if not is_function:
+    return isinstance(mask, jax.tree_util.Partial) or (callable(mask) and not holds_flags)
+
+
+def _as_tree(mask: Any, params: PyTree) -> PyTree:
+    if not _is_function(mask):
         return mask
     model = freezing.whole_model(params)
-    if true := _true_dtypes.get({}):
+    if true := dict(surroundings.current().half_dtypes):
         named = paths.named_leaves(model).items()
         narrowed = {n: x.astype(true[n]) for n, x in named if n in true and hasattr(x, "astype")}
         model = paths.replace_leaves(model, narrowed)

@@ -1,16 +1,38 @@
 """What makes a chain of blocks an optimizer: the rate, one last cast, and `OptimizerState`."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core import checks, dtypes, nesting, paths, surroundings
 from optim_transforms._core.settings import Setting, Time, setting
 from optim_transforms._core.states import AfterRateState, OptimizerState
-from optim_transforms._core.types import AnyTransformation, PyTree, ScalarOrSchedule, Transformation
-from optim_transforms._engine import float32_chain, introspection, leaves, protocol, sharding
+from optim_transforms._core.types import (
+    AnyTransformation,
+    PyTree,
+    Scalar,
+    ScalarOrSchedule,
+    Transformation,
+)
+from optim_transforms._engine import (
+    float32_chain,
+    half_params,
+    introspection,
+    leaves,
+    protocol,
+    sharding,
+    signs,
+)
+
+_ASCENDS = (
+    "a complete optimizer, and a second minus sign would make it ascend. Pass its blocks, such as "
+    "scale_by_adam(), or use optax.chain."
+)
 
 
 def make_optimizer(
@@ -21,8 +43,9 @@ def make_optimizer(
     """Chains `blocks`, multiplies by minus the learning rate, and finishes the update.
 
     The blocks, Optax's included, work in at least float32. The update is cast once, to the wider
-    of the gradient's and the parameter's dtype. A leaf that is not floating point, or whose
-    gradient is `None`, gets zeros. The state is an `OptimizerState`.
+    of the gradient's and the parameter's dtype. Given `params`, it takes a half-precision parameter
+    to a stochastically rounded value. A leaf that is not floating point, or whose gradient is
+    `None`, gets zeros. The state is an `OptimizerState`.
 
     Args:
         learning_rate: A number, a traced scalar or a schedule.
@@ -61,6 +84,7 @@ def _optimizer(
 ) -> Transformation:
     before = float32_chain.chain_in_float32(*blocks)
     after = float32_chain.chain_in_float32(*later)
+    trial = signs.Trial(optax.chain(before, after))
 
     def scalars_after(time: Time) -> dict[str, Any]:
         return {"last_rate": learning_rate(time.last_step) if time.taken else 0.0}
@@ -73,48 +97,85 @@ def _optimizer(
             states += (AfterRateState(after.init(params)),)
             _refuse_optimizers("then", states[-1].after_rate)
         no_rate = jnp.zeros((), dtypes.scalar_dtype(params))
-        state = OptimizerState(protocol.new_counter(), no_rate, states)
+        state = OptimizerState(count=protocol.new_counter(), last_rate=no_rate, inner_state=states)
         return introspection.attach(
-            state,
-            scalars_after=scalars_after,
-            applies_rate=applies_rate,
-            trains=lambda: paths.named_leaves(params).keys(),
+            state, scalars_after=scalars_after, trains=lambda: paths.named_leaves(params).keys()
         )
+
+    def exact_steps(
+        gradients: PyTree, states: Any, params: PyTree, rate: Scalar, extra: dict[str, Any]
+    ) -> tuple[PyTree, Any]:
+        earlier_states = states[:-1] if later else states
+        steps, new_states = before.update(gradients, earlier_states, params, **extra)
+        if applies_rate:
+            descend = leaves.traced_once_per_shape(
+                lambda direction: leaves.apply(lambda u, rate: -rate * u, direction, rate=rate)
+            )
+            steps = leaves.map_floating(descend, steps)
+        if later:
+            checks.state(states[-1], AfterRateState)
+            steps, later_states = after.update(steps, states[-1].after_rate, params, **extra)
+            new_states += (AfterRateState(later_states),)
+        return steps, new_states
 
     def update(
         updates: PyTree, state: OptimizerState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, OptimizerState]:
         checks.state(state, OptimizerState)
-        rate, given = learning_rate(Time.of(state.count, extra)), leaves.align(updates, params)
-        states = state.inner_state[:-1] if later else state.inner_state
-        directions, states = before.update(leaves.broadcast_nones(given), states, params, **extra)
+        rate = learning_rate(Time.of(state.count, extra))
         if applies_rate:
-            descend = leaves.traced_once_per_shape(
-                lambda direction: leaves.apply(lambda u, rate: -rate * u, direction, rate=rate)
-            )
-            directions = leaves.map_floating(descend, directions)
-        if later:
-            checks.state(last := state.inner_state[-1], AfterRateState)
-            directions, later_states = after.update(directions, last.after_rate, params, **extra)
-            states += (AfterRateState(later_states),)
-        finished = given.tree(map(_cast, given.leaves, given.structure.flatten_up_to(directions)))
-        count = optax.safe_increment(state.count)
-        return finished, OptimizerState(count, protocol.typed_like(rate, state.last_rate), states)
+            _refuse_second_minus_sign(trial, state, updates)
+        elif callable(learning_rate.source):
+            extra = _on_the_optimizers_count(state, extra)
+        given = leaves.align(updates, params)
+        gradients = leaves.broadcast_nones(given)
+        steps, states = exact_steps(gradients, state.inner_state, params, rate, extra)
+
+        def steps_with(replaced: dict[str, Any]) -> PyTree:
+            others = paths.replace_leaves(gradients, replaced)
+            return exact_steps(others, state.inner_state, params, rate, extra)[0]
+
+        trained = (leaf for leaf in given.leaves if leaf.update is not None)
+        tiny = {leaf.name: leaf.update for leaf in trained if dtypes.is_tiny(leaf.param)}
+        half_params.refuse_float8(steps_with, tiny)
+        finish = functools.partial(_finished, count=state.count)
+        outputs = given.tree(map(finish, given.leaves, given.structure.flatten_up_to(steps)))
+        return outputs, OptimizerState(
+            count=optax.safe_increment(state.count),
+            last_rate=protocol.typed_like(rate, state.last_rate),
+            inner_state=states,
+        )
 
     return protocol.transformation(init, update, [learning_rate])
+
+
+def _on_the_optimizers_count(state: OptimizerState, extra: dict[str, Any]) -> dict[str, Any]:
+    """Makes the blocks' schedules follow `count`, which a user may set to restart them."""
+    blocks = nesting.stages(state.inner_state, stop_at=OptimizerState)
+    counters = [block.step for block in blocks if hasattr(block, "step")]
+    # A block may have restarted, but the one that applies the rate has seen every step.
+    missed = Time.of(state.count, extra).in_run - functools.reduce(jnp.maximum, counters)
+    return dataclasses.replace(surroundings.current(extra), missed=missed).added_to(extra)
+
+
+def _refuse_second_minus_sign(trial: signs.Trial, state: OptimizerState, tree: PyTree) -> None:
+    """Refuses an optimizer deeper among the blocks, unless they undo its minus sign."""
+    is_nested = any(isinstance(x, OptimizerState) for x in nesting.stages(state.inner_state))
+    if is_nested and trial.sign(tree) < 0:
+        raise ValueError(f"One of the blocks holds {_ASCENDS}")
 
 
 def _refuse_optimizers(argument: str, states: tuple[Any, ...]) -> None:
     for index, state in enumerate(states):
         if isinstance(state, OptimizerState):
-            raise ValueError(
-                f"{argument}[{index}] is a complete optimizer, and a second minus sign would make "
-                "it ascend. Pass its blocks, such as scale_by_adam(), or use optax.chain."
-            )
+            raise ValueError(f"{argument}[{index}] is {_ASCENDS}")
 
 
-def _cast(leaf: leaves.Leaf, direction: Any) -> PyTree:
-    if leaf.gradient is None or not dtypes.is_floating(direction):
+def _finished(leaf: leaves.Leaf, step: Any, count: jax.Array) -> PyTree:
+    """A leaf's update: rounded if its parameter needs that, and cast once."""
+    if leaf.gradient is None or not dtypes.is_floating(step) or dtypes.is_tiny(leaf.param):
         return leaves.zero_update(leaf)
-    dtype = leaves.output_dtype(leaf, direction.dtype)
-    return sharding.like(dtypes.as_array(direction, dtype), leaf.param)
+    dtype = leaves.output_dtype(leaf, step.dtype)
+    if dtypes.is_half(leaf.param):
+        step = half_params.stochastic_step(leaf.name, leaf.param, step, count)
+    return sharding.like(dtypes.as_array(step, dtype), leaf.param)

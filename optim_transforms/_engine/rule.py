@@ -49,13 +49,18 @@ def keywords(rule: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
-    """A declared rule, with the names that it takes and the values of its settings at one step."""
+    """A declared rule, with the names that it takes and the values of its settings at one step.
+
+    Where `taken` is false, each buffer stays as it is. The rule goes on from what was stored, so
+    that XLA can write a buffer over the old one.
+    """
 
     block: Declaration
     wanted: set[str]
     step: jax.Array
     values: Mapping[str, Scalar]
     seed: Any
+    taken: jax.Array | None
 
     def on_leaf(self, inputs: Inputs, matrix: Matrix | None) -> tuple[jax.Array, Arrays]:
         """The leaf's output, and its new buffers as they are stored."""
@@ -67,8 +72,10 @@ class Rule:
         traced = {name: x for name, x in self.values.items() if isinstance(x, jax.Array)}
 
         # An array that is closed over would keep its Explicit axes, so each is an argument.
-        def flat(inputs: Inputs, step: jax.Array, traced: Arrays, seed: Any) -> list[jax.Array]:
-            rule = Rule(block, self.wanted, step, {**self.values, **traced}, seed)
+        def flat(
+            inputs: Inputs, step: jax.Array, traced: Arrays, seed: Any, taken: jax.Array | None
+        ) -> list[jax.Array]:
+            rule = Rule(block, self.wanted, step, {**self.values, **traced}, seed, taken)
             output, new = rule._in_passes(inputs, matrix)
             kept = [output]
             for name in names:
@@ -78,7 +85,8 @@ class Rule:
 
         references, structure = jax.tree.flatten([inputs.update, *map(inputs.buffers.get, names)])
         free = sharding.with_free_layout(flat, references)
-        output, *buffers = jax.tree.unflatten(structure, free(inputs, self.step, traced, self.seed))
+        results = free(inputs, self.step, traced, self.seed, self.taken)
+        output, *buffers = jax.tree.unflatten(structure, results)
         return output, dict(zip(names, buffers, strict=True))
 
     def _in_passes(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
@@ -116,9 +124,16 @@ class Rule:
         written = {
             n: storage.map_arrays(functools.partial(write, n), x, new[n]) for n, x in coded.items()
         }
-        written = _xla.fusion_barrier(written, self.step)
+        written = _xla.fusion_barrier(self._unless_skipped(written, coded), self.step)
         output, new = run(plain(read(new | written)), matrix)
-        return output, new | written
+        # The rule took these for the old values with their floor.
+        unfloored = {name: self._unless_skipped(new[name], inputs.buffers[name]) for name in exact}
+        return output, new | unfloored | written
+
+    def _unless_skipped(self, new: Any, old: Any) -> Any:
+        if self.taken is None:
+            return new
+        return jax.tree.map(functools.partial(jnp.where, self.taken), new, old)
 
     def _each_piece(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
         if not axes.is_uneven(matrix):
@@ -187,7 +202,8 @@ class Rule:
             if old[name] is None and value is None:
                 return None
             value = _checked(f"the buffer {name!r}", value, old[name])
-            new[name] = storage.write(value, old[name], inputs.seeds.get(name), self.step, *index)
+            written = storage.write(value, old[name], inputs.seeds.get(name), self.step, *index)
+            new[name] = self._unless_skipped(written, old[name])
             if block.writes_first and not storage.is_int8(block.buffers[name].dtype):
                 fixed = _xla.fusion_barrier(jax.lax.stop_gradient(new[name]), self.step)
                 new[name] = int8_codec.straight_through(fixed, new[name])

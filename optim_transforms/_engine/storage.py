@@ -16,7 +16,7 @@ from optim_transforms._core.types import PyTree
 from optim_transforms._engine import int8_storage, sharding
 from optim_transforms._engine.declaration import Buffer, Declaration, Shape
 from optim_transforms._engine.leaves import shape_of
-from optim_transforms._numerics import rounding
+from optim_transforms._numerics import int8_codec, rounding
 from optim_transforms._routing import axes
 
 
@@ -167,6 +167,30 @@ def dtype_for(buffer: Buffer, param: Any) -> np.dtype:
     precision = jnp.finfo(working if requested is None or is_int8(requested) else requested).dtype
     is_complex = dtypes.is_complex(param) and not buffer.squares
     return dtypes.wider(precision, jnp.complex64) if is_complex else precision
+
+
+def check_dtype(buffer: Buffer, stored: Any, field: str, name: str) -> None:
+    """Refuses a restored buffer whose dtype is not the one asked for, which it would overrule."""
+    asked = checks.buffer_dtype("dtype", buffer.dtype)
+    for piece in stored if type(stored) is tuple else (stored,):
+        if piece is not None and not _has_dtype(piece, asked):
+            held = "int8" if isinstance(piece, Quantized) else piece.dtype
+            raise ValueError(
+                f"The state holds {field!r} for {paths.label(name)} in {held}, but this optimizer "
+                f"keeps it in {asked or 'at least float32'}. Convert the state with transfer_state."
+            )
+
+
+def _has_dtype(stored: Any, asked: np.dtype | None) -> bool:
+    if isinstance(stored, Quantized):
+        return is_int8(asked)
+    if dtypes.is_complex(stored):
+        return True  # which is never narrowed
+    if is_int8(asked) and int8_codec.block_length(stored.shape) is not None:
+        return False
+    if asked is None or is_int8(asked):
+        return not dtypes.is_half(stored)
+    return dtypes.dtype_of(stored) == dtypes.real(asked)
 
 
 def _shape_in_rule(block: Declaration, name: str, leaf: Shape, matrix: Matrix | None) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core.states import OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._inspect import state_tree
 from optim_transforms._inspect.explanation import Explanation, Note, Row
@@ -22,8 +23,8 @@ def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
     """Lists each parameter's buffers and their size, its group and decay, and Muon's routing.
 
     It allocates nothing, so it works on the shapes of a model that does not fit in memory. It
-    warns of what runs and is likely wrong: half-precision parameters that no rounding wrapper
-    covers, wrappers in a wrong order, buffers for frozen leaves, and doubtful routing.
+    warns of buffers for frozen leaves, and of what our stages cannot see in a step: half-precision
+    parameters that Optax's stages leave unrounded, and a guard that covers a part of a chain.
 
     Args:
         tx: Any transformation.
@@ -92,7 +93,8 @@ def _notes(
 
     nodes = list(root.walk())
     for node in nodes:
-        note(node.info.trains(), decayed=False)
+        if isinstance(node.value, OptimizerState):
+            note(node.info.trains(), decayed=False)
     for node in nodes:
         # An optimizer of Optax, such as Muon's fallback, does not say whether it decays.
         note(

@@ -1,27 +1,38 @@
 """Reads from a state the figures that a training loop logs."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from optim_transforms._core import freezing, nesting, paths
-from optim_transforms._core.states import GroupState, MonitoredLeavesState, OptimizerState
+from optim_transforms._core.states import (
+    GroupedState,
+    GroupState,
+    GuardedState,
+    MonitoredLeavesState,
+    OptimizerState,
+)
 
 FIGURES = ("gradient_norm", "update_norm", "param_norm", "lost_fraction")
 LEAF_FIGURES = ("gradient_rms", "update_rms", "param_rms")
+_GUARD_FIGURES = ("gradient_norm", "skipped_steps", "consecutive_skips")
 _INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
 
 
 def metrics(state: Any) -> dict[str, jax.Array]:
-    """What `monitored` and `guarded` recorded. Frozen leaves are left out of each figure.
+    """The figures of the last step, from any state of ours. Frozen leaves are left out of each figure.
 
     | Key | From | Value |
     |---|---|---|
-    | `step` | either | The number of real steps taken |
-    | `learning_rate` | either | That of the first optimizer inside, before any factor of `grouped`. It is left out if the state holds none. |
-    | `gradient_norm` | either | The joint norm of the gradients, before clipping. A guard's is unscaled, and is that of a skipped step too. |
-    | `update_norm` | `monitored` | The joint norm of the updates |
+    | `step` | any | The number of real steps taken |
+    | `learning_rate` | any | That of the first optimizer inside, before any factor of `grouped`. It is left out if the state holds none. |
+    | `fallback_learning_rate` | `fallback=` | That of Muon's or SOAP's fallback, if it is an optimizer of ours |
+    | `gradient_norm` | `guarded`, `monitored` | The joint norm of the gradients that move their leaves, before clipping. A guard's is unscaled, and is that of a skipped step too. |
+    | `update_norm` | `monitored` | The joint norm of the updates, before they are rounded |
     | `param_norm` | `monitored` | The joint norm of the parameters that the step started from |
     | `lost_fraction` | `monitored` | The share of the nonzero updates that rounding to their parameter's dtype erases |
     | `gradient_rms/<path>`, `update_rms/<path>`, `param_rms/<path>` | `per_leaf=True` | The root mean square of one leaf, or of each layer of a stack |
@@ -29,54 +40,94 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     | `loss_scale` | `loss_scale=` | The factor for the next loss |
 
     Args:
-        state: The optimizer's state, with a `monitored` or a `guarded` anywhere inside it.
+        state: The optimizer's state.
 
     Raises:
-        ValueError: The state holds neither, or several of one kind side by side.
+        ValueError: The state holds none of ours, or several guards or monitors side by side.
 
     Examples:
-        >>> tx, w = ot.monitored(ot.sgd(1e-3)), jnp.array([1.0, 0.0], jnp.bfloat16)
+        >>> tx, w = ot.monitored(optax.sgd(1e-3)), jnp.array([1.0, 0.0], jnp.bfloat16)
         >>> _, state = tx.update(jnp.ones_like(w), tx.init(w), w)
         >>> print(ot.metrics(state)["lost_fraction"])
         0.5
     """  # noqa: E501
-    record, guard = _only("monitored", state), _only("guarded", state)
-    if not (first := record or guard):
-        raise ValueError(
-            "state must hold the record of one monitored or guarded, but has 0. Wrap the whole "
-            "optimizer in monitored(tx)."
-        )
-    values = {"step": first.step, "learning_rate": _rate(first.inner_state)}
-    if record:
-        values |= {name: getattr(record, name) for name in FIGURES}
-    for name in LEAF_FIGURES if isinstance(record, MonitoredLeavesState) else ():
-        values |= {f"{name}/{n}": x for n, x in paths.named_leaves(getattr(record, name)).items()}
-    if guard:
-        names = ("gradient_norm", "skipped_steps", "consecutive_skips")
-        values |= {name: getattr(guard, name) for name in names}
-        values["loss_scale"] = guard.scaling and guard.scaling.loss_scale
+    values: dict[str, Any] = {"step": _real_steps(state)} | _rates(state)
+    records = _copies("monitored", nesting.MONITORS, state)
+    if records:
+        values |= {name: getattr(records[0], name) for name in FIGURES}
+    for record in records:
+        for field in LEAF_FIGURES if isinstance(record, MonitoredLeavesState) else ():
+            by_leaf = paths.named_leaves(getattr(record, field))
+            values |= {f"{field}/{name}": figure for name, figure in by_leaf.items()}
+    for guard in _copies("guarded", GuardedState, state)[:1]:
+        values |= {name: getattr(guard, name) for name in _GUARD_FIGURES}
+        if guard.scaling is not None:
+            values["loss_scale"] = guard.scaling.loss_scale
     return {name: paths.unboxed(value) for name, value in values.items() if value is not None}
 
 
-def _only(wrapper: str, state: Any) -> Any:
-    found = paths.find(lambda node: nesting.wrapper(node) == wrapper, state)
-    if len(found) > 1:
+def _nest(state: Any) -> Iterator[list[Any]]:
+    """The wrappers that are nested directly in `state`, with a copy for each group around one."""
+    level = [state]
+    while isinstance(level[0], nesting.WRAPPERS):
+        yield level
+        if isinstance(level[0], GroupedState):
+            level = [group for grouped in level for group in grouped.groups]
+        level = [holder.inner_state for holder in level]
+
+
+def _copies(wrapper: str, kind: type | tuple[type, ...], state: Any) -> list[Any]:
+    """The copies of the state of the one such wrapper, if there is one."""
+    found = paths.find(lambda node: isinstance(node, kind), state)
+    if len(found) < 2:
+        return found
+    outermost = next(x for x in nesting.stages(state) if isinstance(x, nesting.WRAPPERS))
+    if kind is nesting.MONITORS:
+        for copies in _nest(outermost):
+            if isinstance(copies[0], kind) and len(copies) == len(found):
+                return copies
+    raise ValueError(
+        f"state must hold the record of one {wrapper}, but has {len(found)}. Wrap the whole "
+        f"optimizer in {wrapper}(tx), outside any chain or partition."
+    )
+
+
+def _real_steps(state: Any) -> jax.Array | None:
+    stages = list(nesting.stages(state))
+    if not stages:
         raise ValueError(
-            f"state must hold the record of one {wrapper}, but has {len(found)}. Wrap the whole "
-            f"optimizer in {wrapper}(tx), outside grouped or optax.partition."
+            "state holds nothing of this library. Wrap the whole optimizer in monitored(tx)."
         )
-    return next(iter(found), None)
+    for stage in stages:
+        if isinstance(stage, OptimizerState):
+            return stage.count
+        # Around a guard or an accumulator, a counter may include steps that were not taken.
+        counters = [copies[0].step for copies in _nest(stage) if hasattr(copies[0], "step")]
+        if counters:
+            return functools.reduce(jnp.minimum, map(paths.unboxed, counters))
+    return next((stage.step for stage in stages if hasattr(stage, "step")), None)
 
 
-def _rate(state: Any) -> Any:
-    for node in paths.find(
-        lambda x: isinstance(x, (OptimizerState, GroupState, *_INJECTED)), state
-    ):
+def _rates(state: Any) -> dict[str, jax.Array]:
+    """The learning rate of the first optimizer that trains a leaf, and that of its fallback."""
+    kinds = (OptimizerState, GroupState, *_INJECTED)
+    for node in paths.find(lambda node: isinstance(node, kinds), state):
         if isinstance(node, OptimizerState):
-            return node.last_rate
-        rate = node.hyperparams.get("learning_rate") if isinstance(node, _INJECTED) else None
-        if rate is None and (isinstance(node, _INJECTED) or freezing.members(node)):
-            rate = _rate(node.inner_state)
-        if rate is not None:
-            return rate
-    return None
+            return {"learning_rate": node.last_rate} | _fallback_rate(node)
+        if isinstance(node, GroupState) and not freezing.members(node):
+            continue
+        rates = _rates(node.inner_state)
+        if isinstance(node, _INJECTED) and "learning_rate" in node.hyperparams:
+            rates["learning_rate"] = node.hyperparams["learning_rate"]
+        if rates:
+            return rates
+    return {}
+
+
+def _fallback_rate(optimizer: OptimizerState) -> dict[str, jax.Array]:
+    for stage in optimizer.inner_state:
+        if isinstance(stage, optax.PartitionState) and "fallback" in stage.inner_states:
+            rates = _rates(stage.inner_states["fallback"])
+            if rates:
+                return {"fallback_learning_rate": rates["learning_rate"]}
+    return {}

@@ -10,6 +10,7 @@ import optax
 
 from optim_transforms._core import dtypes, freezing, paths, roles
 from optim_transforms._core.roles import Role
+from optim_transforms._core.settings import Time
 from optim_transforms._core.states import (
     BiasCorrectionState,
     BlockState,
@@ -192,7 +193,7 @@ def named_arrays(params: PyTree) -> dict[str, Any]:
 
 def new_state(tx: AnyTransformation, params: PyTree) -> Stage:
     """The tree of `tx.init(params)`, whose stages carry their `BlockInfo`."""
-    infos = [stage.info for stage in _annotated(tx, params).walk()]
+    infos = trace_init(tx, params, lambda root: [stage.info.settled() for stage in root.walk()])
     # The arrays come from a call of their own, in which a jitted `init` keeps its out_shardings.
     root = parse_state(tx.init(params), protocol.read_refs(params))
     for stage, info in zip(root.walk(), infos, strict=True):
@@ -204,6 +205,22 @@ def _annotated(tx: AnyTransformation, params: PyTree) -> Stage:
     with introspection.collecting():
         state = tx.init(params)
     return parse_state(state, protocol.read_refs(params))
+
+
+def derived_scalars(
+    tx: AnyTransformation, params: PyTree, times: Mapping[int, Time]
+) -> list[dict[str, jax.Array]]:
+    """What some stages, by their place in `walk`, derive from their settings at these times."""
+    params = protocol.read_refs(params)
+
+    # A setting may be traced along with `init`, as under `optax.inject_hyperparams`.
+    @jax.jit
+    def derive(arrays: dict[str, jax.Array]) -> list[dict[str, jax.Array]]:
+        stages = list(_annotated(tx, paths.replace_leaves(params, arrays)).walk())
+        functions: list[Any] = [stages[place].info.scalars_after for place in times]
+        return [function(time) for function, time in zip(functions, times.values(), strict=True)]
+
+    return derive({n: x for n, x in named_arrays(params).items() if isinstance(x, jax.Array)})
 
 
 def trace_init(tx: AnyTransformation, params: PyTree, read: Callable[[Stage], Result]) -> Result:

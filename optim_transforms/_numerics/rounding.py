@@ -46,8 +46,17 @@ def is_absorbed(x: jax.Array, step: jax.Array) -> jax.Array:
 
 
 def round_to_nearest(x: jax.Array, dtype: DType) -> jax.Array:
-    """The nearest value that `dtype` can hold, in float32."""
-    return round_stochastically(x, jnp.uint32(2**31), dtype)
+    """`x.astype(dtype)`, in float32: the nearest value, and of two the even one."""
+    info = jnp.finfo(dtype)
+    fixed = jax.lax.stop_gradient(x)
+    is_odd = (jax.lax.bitcast_convert_type(fixed, jnp.uint32) >> (23 - info.nmant)) & 1
+    bits = np.uint32(2**31 - 1) + is_odd
+    if info.dtype == jnp.float16:
+        spacings = fixed / float(info.smallest_subnormal)
+        rounds_up = jnp.round(spacings) > spacings
+        of_subnormal = jnp.where(rounds_up, np.uint32(3 * 2**30), np.uint32(0))
+        bits = jnp.where(jnp.abs(fixed) < float(info.smallest_normal), of_subnormal, bits)
+    return round_stochastically(x, bits, dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -7,10 +7,12 @@ import optax
 from optim_transforms._blocks import bias_correction
 from optim_transforms._blocks.branches import divide_by_root
 from optim_transforms._blocks.moments import first_moment, second_moment
+from optim_transforms._blocks.scaling import scale_by_rate
 from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
-from optim_transforms._core.settings import DECAY, setting
-from optim_transforms._core.types import DType, ScalarOrSchedule, Transformation
+from optim_transforms._core.settings import DECAY, Setting, setting
+from optim_transforms._core.types import DType, PyTree, ScalarOrSchedule, Transformation
+from optim_transforms._engine import introspection
 from optim_transforms._engine.optimizer import make_optimizer
 
 
@@ -122,6 +124,18 @@ def nadam(
     return adam(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, nu_dtype=nu_dtype
     )
+
+
+def default_fallback(direction: Transformation, rate: Setting) -> Transformation:
+    """The Adam of Muon and SOAP, from its `scale_by_adam`.
+
+    It is made of blocks: with a second `OptimizerState`, `optax.tree.get` would find two counts.
+    """
+
+    def init(params: PyTree) -> Any:
+        return introspection.attach(direction.init(params), is_default_fallback=True)
+
+    return optax.chain(direction._replace(init=init), scale_by_rate(rate))
 
 
 def scale_by_adam(

@@ -21,7 +21,7 @@ from optim_transforms._engine.declaration import Buffer, Declaration, Shape
 from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.elementwise import divide, moving_average, root
 from optim_transforms._numerics.products import full
-from optim_transforms._optimizers.adam import scale_by_adam
+from optim_transforms._optimizers.adam import default_fallback, scale_by_adam
 from optim_transforms._routing.tables import Finder, Routing
 
 _SIDES = ("left", "right")
@@ -78,7 +78,7 @@ def soap(
     checks.step("every", every, least=1, traceable=True)
     checks.integer("max_side", max_side, least=0)
     if fallback is None:
-        fallback = optax.chain(scale_by_adam(*decays, eps), scale_by_rate(rate))
+        fallback = default_fallback(scale_by_adam(*decays, eps), rate)
     else:
         fallback = checked_fallback(fallback)
 

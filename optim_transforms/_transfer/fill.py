@@ -1,6 +1,5 @@
 """Fills a new optimizer's state from saved buffers, and sets its counters and other scalars."""
 
-import functools
 import math
 from collections.abc import Collection
 from typing import Any
@@ -13,7 +12,7 @@ from optim_transforms._core import dtypes, paths
 from optim_transforms._core.roles import Role
 from optim_transforms._core.settings import Time
 from optim_transforms._core.states import GapState, LossScaleState, Quantized
-from optim_transforms._core.types import PyTree
+from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import leaves, sharding, storage
 from optim_transforms._inspect import state_tree
 from optim_transforms._inspect.state_tree import Stage
@@ -23,8 +22,12 @@ from optim_transforms._transfer.match import Sources
 from optim_transforms._transfer.read import SavedRun
 from optim_transforms._transfer.step_counts import StepCounts, counts, own_steps
 
+# After this many steps, Optax's default b2 of 0.999 leaves a bias of under 0.1%.
+_BIAS_STEPS = 7000
+
 
 def fill_state(
+    tx: AnyTransformation,
     root: Stage,
     params: PyTree,
     run: SavedRun,
@@ -34,7 +37,8 @@ def fill_state(
     """A state that continues `run`.
 
     Args:
-        root: The new transformation's `new_state`.
+        tx: The new transformation.
+        root: Its `new_state`.
         params: Its parameters.
         run: What to carry.
         remedy: Ends the error for something that would be dropped.
@@ -43,7 +47,7 @@ def fill_state(
     required = {node: {*node.statistics, *also_required} for node in root.walk()}
     taken = own_steps(run.old, state_tree.named_arrays(params))
     resting = {name for name, steps in taken.items() if steps == 0 and run.step}
-    sources = match.assign_buffers(root, run.saved, required, resting, remedy)
+    sources = match.assign_buffers(root, run.saved, required, resting, run.discarded, remedy)
     pairs = match.same_stages(root, run.old, sources)
     trained = {*run.idle, *(source.name for source in run.saved)}
     step_counts = StepCounts(sources, pairs, run.old, trained, taken, run.step, run.is_stated)
@@ -52,17 +56,21 @@ def fill_state(
 
     _refuse_lost_time(root, run)
     _refuse_other_loss_scale(sources)
+    _refuse_guessed_decays(sources)
 
     shared = {node: _carried(node, pairs.get(node), sources, run, n) for node, n in dated.items()}
     for node, weight in _carried_weights(root, run.old, sources).items():
         shared[node]["weight"] = weight
     _refuse_unplaced(run, {pairs[node] for node in dated if node in pairs}, remedy)
-    for node, values in _derive(dated, shared).items():
+    times = _times_to_derive(dated, shared)
+    places = {place: times[node] for place, node in enumerate(root.walk()) if node in times}
+    derived = state_tree.derived_scalars(tx, params, places) if places else []
+    for node, values in zip(times, derived, strict=True):
         shared[node] = values | shared[node]
 
     def changes(node: Stage) -> tuple[dict[str, Any], dict[str, Any]]:
         buffers: dict[str, Any] = {field: {} for field in node.buffers}
-        for field, name, array, _, origin in sources[node]:
+        for field, name, array, *_, origin in sources[node]:
             if isinstance(node.value, GapState) and origin is not None:
                 array = _rescaled(array, _factor(origin, name, {}), _factor(node, name, shared))
             buffers[field][name] = _stored_like(array, node.buffers[field][name], f"{field}/{name}")
@@ -129,6 +137,20 @@ def _refuse_other_loss_scale(sources: Sources) -> None:
             )
 
 
+def _refuse_guessed_decays(sources: Sources) -> None:
+    """A state of Optax does not hold its decays, and a default fallback's are not Optax's."""
+    for node, taken in sources.items():
+        if not any(above.info.is_default_fallback for above in node.lineage()):
+            continue
+        for source in taken:
+            if source.node and not source.node.is_ours and 0 < source.step < _BIAS_STEPS:
+                raise ValueError(
+                    f"The bias of {source.field!r} for {paths.label(source.name)} follows from the "
+                    "old optimizer's b1 and b2, which its state does not hold. Pass a fallback "
+                    "that has them, such as fallback=adam(learning_rate)."
+                )
+
+
 def _refuse_unplaced(run: SavedRun, continued: Collection[Stage], remedy: str) -> None:
     for node, field in run.unknown:
         if node not in continued:
@@ -138,23 +160,22 @@ def _refuse_unplaced(run: SavedRun, continued: Collection[Stage], remedy: str) -
             )
 
 
-def _derive(
+def _times_to_derive(
     dated: dict[Stage, int], known: dict[Stage, dict[str, Any]]
-) -> dict[Stage, dict[str, Any]]:
-    """The scalars that our blocks derive from their settings, where the old state lacks them."""
+) -> dict[Stage, Time]:
+    """The time of each block whose scalars follow from its settings, and are not carried."""
     wanted = {}
     for node in dated:
         if not node.is_ours or known[node].keys() >= set(node.fields(Role.DERIVED, Role.REPORT)):
             continue
         if node.info.scalars_after is not None:
-            wanted[node] = functools.partial(node.info.scalars_after, _time(node, dated))
+            wanted[node] = _time(node, dated)
         elif fields := node.fields(Role.DERIVED):
             raise ValueError(
                 f"{fields[0]!r} of {node.kind} follows from its block's settings, but tx.init "
                 "does not call that block's init. Pass the transformation itself."
             )
-    values = jax.jit(lambda: [derive() for derive in wanted.values()])() if wanted else []
-    return dict(zip(wanted, values, strict=True))
+    return wanted
 
 
 def _time(node: Stage, dated: dict[Stage, int]) -> Time:
@@ -211,5 +232,12 @@ def _stored_like(value: Any, target: Any, seed: str) -> Any:
 
 def _like(value: Any, target: Any) -> jax.Array:
     """`value`, typed and placed as `target`; a copy, so that either state may be donated."""
-    array = jnp.array(sharding.fetched(value), jnp.asarray(target).dtype)
-    return jax.device_put(array, target.sharding) if getattr(target, "committed", False) else array
+    value = sharding.fetched(value)
+    dtype = dtypes.dtype_of(target) or jnp.result_type(target)
+    if not getattr(target, "committed", False):
+        return jnp.array(value, dtype)
+    if not isinstance(value, jax.Array):
+        return jax.device_put(np.array(value, dtype), target.sharding)
+    # It is split first, so that a device copies only its share.
+    split = jax.device_put(value, target.sharding.with_memory_kind("device"))
+    return jax.device_put(jnp.array(split, dtype), target.sharding)

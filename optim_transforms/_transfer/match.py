@@ -8,16 +8,18 @@ from optim_transforms._core import paths
 from optim_transforms._core.roles import Role
 from optim_transforms._engine.leaves import shape_of
 from optim_transforms._inspect.state_tree import Stage
-from optim_transforms._transfer import compatibility
+from optim_transforms._transfer import quantities
+from optim_transforms._transfer.quantities import Quantity
 
 
 class SavedBuffer(NamedTuple):
-    """One buffer of one parameter, with the steps behind it and, if known, its block."""
+    """One buffer of one parameter, with the steps behind it, what it holds, and its block."""
 
     field: str
     name: str
     array: Any
     step: int
+    holds: Quantity
     node: Stage | None = None
 
 
@@ -34,25 +36,31 @@ def assign_buffers(
     saved: list[SavedBuffer],
     required: Mapping[Stage, Collection[str]],
     resting: Collection[str],
+    discarded: Collection[SavedBuffer],
     remedy: str,
 ) -> Sources:
-    """The saved buffers that each node takes. Buffers of one name pair up in chain order.
+    """The saved buffers that each node takes. Those that hold the same pair up in chain order.
 
-    The leaves in `resting` have never moved, so their buffers may start fresh.
+    A buffer may start fresh if its leaf is `resting`, and has never moved, or if it takes the place
+    of another quantity that was `discarded`.
     """
     waiting = collections.defaultdict(list)
     for source in saved:
-        waiting[compatibility.user_buffers(source.node), source.field, source.name].append(source)
+        waiting[source.holds, source.name].append(source)
     known = {source.name for source in saved}
     sources: Sources = {node: [] for node in root.walk()}
     lacking = []
+    vacant: dict[tuple[str, str], Quantity] = {}
     for node in sources:
         absent = []
         for field, named in node.buffers.items():
-            queues = (waiting[compatibility.user_buffers(node), field, name] for name in named)
+            holds = quantities.held(node, field)
+            queues = (waiting[holds, name] for name in named)
             found = [queue.pop(0) for queue in queues if queue]
             missing = sorted(named.keys() - {source.name for source in found})
-            moved = [name for name in missing if name not in resting]
+            replaced = {x.name for x in discarded if x.field == field and x.holds != holds}
+            moved = [name for name in missing if name not in resting and name not in replaced]
+            vacant |= {(field, name): holds for name in missing}
             if found:
                 _check_block(
                     node, found, [] if node.roles.get(field) is Role.LOOSE_BUFFERS else missing
@@ -62,9 +70,17 @@ def assign_buffers(
             absent += [] if found else [(field, missing[0])]
             sources[node] += found
         # The buffers of a user's block share its step, by which its rule may correct their bias.
-        lacking += absent if sources[node] and compatibility.user_buffers(node) else []
-    has_users = any(map(compatibility.user_buffers, [*sources, *(source.node for source in saved)]))
+        lacking += absent if sources[node] and quantities.user_buffers(node) else []
+    has_users = any(map(quantities.user_buffers, [*sources, *(source.node for source in saved)]))
     users = _USERS_RULE if has_users else ""
+    dropped = [source for queue in waiting.values() for source in queue]
+    for source in dropped:
+        if (source.field, source.name) in vacant:
+            raise ValueError(
+                f"The old state's {source.field!r} for {paths.label(source.name)} holds "
+                f"{source.holds}, but the new one is {vacant[source.field, source.name]}: it is "
+                f"another kind of optimizer. {remedy}{users}"
+            )
     if lacking:
         field, name = lacking[0]
         raise ValueError(
@@ -72,7 +88,7 @@ def assign_buffers(
             "belongs to another kind of optimizer. Use the same kind, or start afresh with "
             f"tx.init(params).{users}"
         )
-    if dropped := [source for queue in waiting.values() for source in queue]:
+    if dropped:
         raise ValueError(
             f"The old state's {dropped[0].field!r} for {paths.label(dropped[0].name)} would be "
             f"dropped: the new optimizer keeps no such buffer. {remedy}{users}"
@@ -158,5 +174,3 @@ def _check_block(node: Stage, found: list[SavedBuffer], missing: list[str]) -> N
                 f"{paths.label(first.name)} has taken {first.step} steps and {where} has taken "
                 f"{source.step}. {apart}"
             )
-    for origin in {source.node for source in found}:
-        compatibility.check(node, origin, first.field)

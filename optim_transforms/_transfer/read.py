@@ -7,6 +7,7 @@ from optim_transforms._core.roles import Role
 from optim_transforms._core.types import PyTree
 from optim_transforms._inspect import optax_states, state_tree
 from optim_transforms._inspect.state_tree import Stage
+from optim_transforms._transfer import quantities
 from optim_transforms._transfer.match import SavedBuffer
 from optim_transforms._transfer.step_counts import counts
 
@@ -21,6 +22,7 @@ class SavedRun(NamedTuple):
         old: The old state, if it is one of JAX.
         idle: The parameters of accumulators, and of waiting groups, that hold nothing just now.
         unknown: The old fields of unknown meaning, which must find their own stage again.
+        discarded: The buffers that the user left behind by their field's name.
     """
 
     saved: list[SavedBuffer]
@@ -29,6 +31,7 @@ class SavedRun(NamedTuple):
     old: Stage | None = None
     idle: Collection[str] = ()
     unknown: Collection[tuple[Stage, str]] = ()
+    discarded: Collection[SavedBuffer] = ()
 
 
 def parse_users_state(argument: str, state: Any, params: PyTree) -> Stage:
@@ -59,6 +62,7 @@ def read_run(old: Stage, overall: int, *, is_stated: bool = False) -> SavedRun:
             # A stage with no count of its own has that of the nearest stages.
             nearest = (counts([scope]) or counts(scope.walk()) for scope in node.lineage())
             step = max(next(filter(None, nearest), [overall]))
-            saved += [SavedBuffer(field, name, array, step, node) for name, array in named.items()]
+            holds = quantities.held(node, field)
+            saved += [SavedBuffer(field, name, x, step, holds, node) for name, x in named.items()]
     unknown = [(node, field) for node in old.walk() for field in node.fields(Role.UNKNOWN)]
     return SavedRun(saved, overall, is_stated, old, idle, unknown)

@@ -13,7 +13,7 @@ from optim_transforms._core.roles import Role
 from optim_transforms._core.states import GroupedState, OptimizerState, StepState
 from optim_transforms._inspect import optax_states, state_tree
 from optim_transforms._inspect.state_tree import Stage
-from optim_transforms._transfer import compatibility
+from optim_transforms._transfer import quantities
 from optim_transforms._transfer.match import Sources, accumulators
 
 
@@ -95,7 +95,7 @@ class StepCounts:
         holds_something = (node.buffers and not node.fields(Role.TALLY)) or (
             node.fields(Role.UNKNOWN) and node not in self.pairs
         )
-        if holds_something and (not node.is_ours or compatibility.user_buffers(node)):
+        if holds_something and (not node.is_ours or quantities.user_buffers(node)):
             return True
         if node in self._corrections and not self._corrects_a_carried_average(node):
             return True
@@ -151,7 +151,7 @@ class StepCounts:
 
 def _changes_pace(new: Stage, old: Stage) -> bool:
     """Whether a wrapper counted calls and now counts real steps, or the other way round."""
-    is_wrapper = bool(nesting.wrapper(new.value)) or new is new.group
+    is_wrapper = isinstance(new.value, nesting.WRAPPERS) or new is new.group
     return is_wrapper and not new.fields(Role.TALLY) and accumulators(new) != accumulators(old)
 
 

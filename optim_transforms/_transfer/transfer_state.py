@@ -1,5 +1,6 @@
 """Carries a running optimizer's state into another optimizer."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,10 @@ from optim_transforms._core import checks, patterns
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._inspect import state_tree
 from optim_transforms._inspect.state_tree import Stage
+from optim_transforms._transfer import quantities
 from optim_transforms._transfer.fill import fill_state
 from optim_transforms._transfer.from_optax import convert_stages
+from optim_transforms._transfer.match import SavedBuffer
 from optim_transforms._transfer.read import SavedRun, parse_users_state, read_run
 from optim_transforms._transfer.step_counts import counts
 
@@ -23,10 +26,11 @@ def transfer_state(
 ) -> Any:
     """Builds a state for `tx` that continues from a state of Optax or of this library.
 
-    Buffers move by their name and their parameter's path. Every step counter is set, so schedules
-    go on. Our bias corrections are carried. A state of Optax holds none, so they are rebuilt from
-    the decays of `tx`, which should be the old ones. A block of `leafwise` or `matrixwise` takes
-    buffers only from one with the same buffer names.
+    A buffer moves into the one of its parameter that holds the same quantity, such as the mean
+    square of the gradient. Every step counter is set, so schedules go on. Our bias corrections are
+    carried. A state of Optax holds none, so they are rebuilt from the decays of `tx`, which should
+    be the old ones. A block of `leafwise` or `matrixwise` takes buffers only from one with the same
+    buffer names.
 
     A block none of whose parameters is in the old state starts fresh, as a new head or an unfrozen
     layer does with a start of its own in `grouped`, or in a partition of its own. So does an added
@@ -64,7 +68,7 @@ def transfer_state(
     ):
         run = _without(pattern, run, new)
     remedy = "To leave it behind on purpose, put its name or its path in discard=."
-    return fill_state(new, params, run, remedy)
+    return fill_state(tx, new, params, run, remedy)
 
 
 def _overall_step(old: Stage, step: int | None) -> int:
@@ -89,11 +93,21 @@ def _without(pattern: str, run: SavedRun, new: Stage) -> SavedRun:
         return run._replace(saved=kept, idle=set(run.idle) - names, unknown=unknown)
     if fields := patterns.select(pattern, {*(s.field for s in saved), *(f for _, f in unknown)}):
         # If only some leaves lose a moment, as from AdamW to Muon, the others cannot do without it.
-        needed = {(f, n) for s in new.walk() for f in s.statistics for n in s.buffers.get(f, ())}
-        lost = {source.field for source in saved if (source.field, source.name) not in needed}
-        spared = {(field, name) for field, name in needed if field in lost}
+        needed = {
+            (quantities.held(stage, field), name)
+            for stage in new.walk()
+            for field in stage.buffers.keys() & stage.statistics
+            for name in stage.buffers[field]
+        }
+        lost = {source.field for source in saved if (source.holds, source.name) not in needed}
+
+        def is_kept(source: SavedBuffer) -> bool:
+            is_spared = source.field in lost and (source.holds, source.name) in needed
+            return source.field not in fields or is_spared
+
         return run._replace(
-            saved=[s for s in saved if s.field not in fields or (s.field, s.name) in spared],
+            saved=list(filter(is_kept, saved)),
             unknown=[(node, field) for node, field in unknown if field not in fields],
+            discarded=[*run.discarded, *itertools.filterfalse(is_kept, saved)],
         )
     raise ValueError(f"The pattern {pattern!r} in discard= matches nothing that is left.")

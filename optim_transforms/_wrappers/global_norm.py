@@ -1,15 +1,16 @@
 """The joint norm of many arrays, in at least float32, whatever their scale."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optim_transforms import _xla
 from optim_transforms._core import dtypes
 from optim_transforms._core.settings import cast
-from optim_transforms._core.types import Scalar
+from optim_transforms._core.types import Arrays, Scalar
 from optim_transforms._engine import leaves, protocol
 from optim_transforms._numerics import elementwise
 
@@ -25,36 +26,81 @@ class Norm(NamedTuple):
         """The norm of the arrays themselves."""
         return self.shifted / self.shift
 
-    def clip(self, arrays: dict[str, jax.Array], limit: Scalar) -> dict[str, jax.Array]:
-        """The arrays, scaled so that the norm is at most `limit`. A NaN spreads to all of them."""
+    def clip(self, arrays: Arrays, limit: Scalar) -> tuple[Arrays, "Norm"]:
+        """The arrays, scaled to a norm of at most `limit`, and that norm. A NaN spreads to all."""
         limit = cast(limit, self.shifted.dtype)
         is_within = self.shifted <= limit * self.shift
         shift = jnp.where(is_within, 1, self.shift)
         scale = jnp.where(is_within, 1, limit / jnp.where(is_within, 1, self.shifted))
-        return {
+        clipped = {
             name: leaves.apply(lambda x, a, b: x * a * b, array, a=shift, b=scale)
             for name, array in arrays.items()
         }
+        return clipped, Norm(shifted=self.shifted * scale, shift=self.shift / shift)
 
 
 def global_norm(
-    arrays: Sequence[Any], dtype: np.dtype, counted: Sequence[Any] | None = None
+    arrays: Arrays, dtype: np.dtype, counted: Mapping[str, jax.Array] | None = None
 ) -> Norm:
-    """The norm of `arrays`, or of those whose flag in `counted`, which may be traced, is true."""
+    """The norm of `arrays`, without those whose flag in `counted` is false."""
+    flags = dict(counted or {})
+    plain = _sum_of_squares(arrays, flags, dtype)
+    shift = jnp.where(plain < jnp.inf, jnp.ones_like(plain), 1 / _far(dtype))
+    shift = jnp.where(plain < 1 / _far(dtype), _far(dtype), shift)
+    total = _shifted(plain, shift, jax.tree.map(jnp.asarray, arrays), flags)
+    return Norm(shifted=elementwise.root(total), shift=shift)
 
-    def sum_of_squares(shift: Any) -> jax.Array:
-        total = jnp.zeros((), dtype)
-        for array, flag in zip(arrays, counted or [True] * len(arrays), strict=True):
-            wide = dtypes.as_array(array, dtypes.wider(dtypes.working_dtype(array), dtype))
-            wide = wide if shift is None else leaves.apply(lambda x, by: x * by, wide, by=shift)
-            own = jnp.sum(elementwise.abs_square(wide)).astype(dtype)
-            total += own if flag is True else jnp.where(flag, own, 0)
-        return total
 
-    # Squares that leave the dtype's range are rare, so only they pay for a second pass.
-    far, total = 2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8), sum_of_squares(None)
-    shift = jnp.where(
-        total < 1 / far, far, jnp.where(total < jnp.inf, jnp.ones_like(total), 1 / far)
+@jax.custom_jvp
+def _shifted(plain: jax.Array, shift: jax.Array, arrays: Arrays, flags: Arrays) -> jax.Array:
+    """The sum of the squares of `arrays` times `shift`, which is `plain` at a shift of 1.
+
+    Squares rarely leave the dtype's range. A branch for that costs a CPU nothing, where three sums
+    take three times as long. An accelerator has the sums for free, and waits at a branch.
+    """
+    if not isinstance(plain, jax.core.Tracer):
+        return _in_a_second_pass(plain, shift, arrays, flags)
+    arguments = plain, shift, arrays, flags
+    return _xla.by_platform(*arguments, cpu=_in_a_second_pass, default=_in_the_same_pass)
+
+
+@_shifted.defjvp
+def _shifted_jvp(
+    primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[jax.Array, jax.Array]:
+    plain, shift, arrays, flags = primals
+    return jax.jvp(
+        lambda x: _sum_of_squares(x, flags, plain.dtype, shift), (arrays,), (tangents[2],)
     )
-    total = protocol.cond(shift == 1, lambda: total, lambda: sum_of_squares(shift))
-    return Norm(elementwise.root(total), shift)
+
+
+def _far(dtype: np.dtype) -> float:
+    return 2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8)
+
+
+def _in_a_second_pass(
+    plain: jax.Array, shift: jax.Array, arrays: Arrays, flags: Arrays
+) -> jax.Array:
+    return protocol.cond(
+        shift == 1, lambda: plain, lambda: _sum_of_squares(arrays, flags, plain.dtype, shift)
+    )
+
+
+def _in_the_same_pass(
+    plain: jax.Array, shift: jax.Array, arrays: Arrays, flags: Arrays
+) -> jax.Array:
+    raised = _sum_of_squares(arrays, flags, plain.dtype, _far(plain.dtype))
+    lowered = _sum_of_squares(arrays, flags, plain.dtype, 1 / _far(plain.dtype))
+    return jnp.where(shift == 1, plain, jnp.where(shift > 1, raised, lowered))
+
+
+def _sum_of_squares(
+    arrays: Arrays, flags: Arrays, dtype: np.dtype, shift: Scalar | None = None
+) -> jax.Array:
+    total = jnp.zeros((), dtype)
+    for name, array in arrays.items():
+        wide = dtypes.as_array(array, dtypes.wider(dtypes.working_dtype(array), dtype))
+        wide = wide if shift is None else leaves.apply(lambda x, by: x * by, wide, by=shift)
+        own = jnp.sum(elementwise.abs_square(wide)).astype(dtype)
+        total += jnp.where(flags[name], own, 0) if name in flags else own
+    return total

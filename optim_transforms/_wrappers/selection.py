@@ -1,7 +1,7 @@
 """Masks and tables of factors, from patterns over the paths."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +11,10 @@ from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.patterns import as_tuple, from_first_star, look_up, matched
 from optim_transforms._core.settings import FRACTION, number
 from optim_transforms._core.types import PyTree, Scalar
-from optim_transforms._routing import find_matrices
+from optim_transforms._routing import find_matrices, names
+
+_EMBEDDING = re.compile(r"(?<![a-z])embed|Embed")
+_NUMBERED_BLOCKS = re.compile(r"\*.*(block|layer|unit)s?[._/]?\*", re.IGNORECASE)
 
 
 def matching(*patterns: str, exclude: str | Sequence[str] = ()) -> Callable[[PyTree], PyTree]:
@@ -62,9 +65,9 @@ def layer_decay(
         params: The parameters, or their shapes.
         decay: In [0, 1]. The usual values are 0.65 to 0.95.
         layers: A pattern for the leaves of the layers. A layer's number is the integer that begins
-            what the pattern's first `*` matches.
+            what the pattern's first `*` matches. Numbers that restart in each stage are refused.
         embeddings: Patterns for the leaves before the first layer. By default they are the
-            embedding tables outside the layers.
+            tables outside the layers, and all that lies in a module named as an embedding.
         axis: The axis along which the layers are stacked. No number is then read from the paths.
 
     Examples:
@@ -80,14 +83,16 @@ def layer_decay(
         raise ValueError("layers must hold a pattern, such as 'encoder/layer_*', got none")
     if axis is None:
         numbers = {name: _layer_number(pattern, name) for name, pattern in found.items()}
-        first, last = min(numbers.values()), max(numbers.values())
+        _refuse_stages(found)
+        first = min(numbers.values())
+        last = max(numbers.values())
         powers: dict[str, Any] = {name: last + 1 - own for name, own in numbers.items()}
         depth = last + 1 - first
     else:
         powers = _stacked_powers({name: shapes[name] for name in found}, axis)
         depth = next(iter(powers.values())).size
     if embeddings is None:
-        tables = set(find_matrices.embeddings(params))
+        tables = {*find_matrices.embeddings(params), *_in_embedding_modules(shapes, found)}
     else:
         tables = matched("embeddings", as_tuple("embeddings", embeddings), named)
     # A table that is named on purpose may lie under the pattern of the layers.
@@ -103,6 +108,35 @@ def _layer_number(pattern: str, name: str) -> int:
         f"{paths.label(name)} matches {pattern!r} in layers=, but no layer number begins where its "
         "first * does. Put that * just before the number or, if the layers are stacked, pass axis=."
     )
+
+
+def _refuse_stages(found: Mapping[str, str]) -> None:
+    """Refuses blocks that are numbered within stages. `found` has the pattern of each leaf."""
+    stages: dict[tuple[str, int], str] = {}
+    for name, pattern in found.items():
+        stage = name.removesuffix(from_first_star(pattern, name))
+        first = stages.setdefault((re.sub(r"\d+", "", stage), _layer_number(pattern, name)), stage)
+        if first != stage or _NUMBERED_BLOCKS.search(pattern):
+            raise ValueError(
+                f"The blocks' numbers restart in each stage, as at {paths.label(name)}, so their "
+                "factors would repeat. List the blocks' patterns in order, and pass "
+                "rates={block: decay ** (len(blocks) - i) for i, block in enumerate(blocks)}."
+            )
+
+
+def _in_embedding_modules(leaves: Collection[str], layers: Collection[str]) -> set[str]:
+    """The leaves of a module such as a vision transformer's `patch_embed`, or BERT's embeddings."""
+    around_layers = {parts[:n] for parts in map(names.split, layers) for n in range(len(parts))}
+
+    def is_embedding(module: names.Parts) -> bool:
+        is_named = _EMBEDDING.search(module[-1]) and "out" not in module[-1].lower()
+        return bool(is_named) and module not in around_layers
+
+    def is_inside(parts: names.Parts) -> bool:
+        modules = (parts[:length] for length in range(1, len(parts)))
+        return any(map(is_embedding, modules)) and not names.is_head(parts, 0)
+
+    return {name for name in leaves if is_inside(names.split(name))}
 
 
 def _stacked_powers(shapes: dict[str, tuple[int, ...]], axis: int) -> dict[str, np.ndarray]:

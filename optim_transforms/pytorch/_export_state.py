@@ -14,10 +14,10 @@ from optim_transforms._core.roles import Role
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import complex_pairs, storage
 from optim_transforms._inspect import state_tree
-from optim_transforms._transfer import compatibility, read
+from optim_transforms._transfer import quantities, read
 from optim_transforms._transfer.match import SavedBuffer
 from optim_transforms._transfer.step_counts import counts, own_steps
-from optim_transforms.pytorch import _convert, _state_dict
+from optim_transforms.pytorch import _convert, _hyperparameters, _state_dict
 
 # The buffers that exist only while a setting is on.
 _SWITCHES = {"max_exp_avg_sq": "amsgrad", "grad_avg": "centered", "momentum_buffer": "momentum"}
@@ -69,7 +69,7 @@ def export_state(
     # A leaf that has moved, and has no buffer, must not start afresh in PyTorch.
     moved = max(counts(root.walk()), default=0)
     taken = dict.fromkeys(leaves, moved) | own_steps(root, leaves)
-    trained, imitated, decays = state_tree.trace_init(tx, params, _facts)
+    trained, imitated, constants = state_tree.trace_init(tx, params, _facts)
     for path in trained - saved.keys():
         if taken.get(path) and dtypes.is_floating(leaves[path]) and hasattr(leaves[path], "shape"):
             saved[path], steps[path] = {}, taken[path]
@@ -95,7 +95,10 @@ def export_state(
                         array.astype(np.float32) if dtypes.is_half(array) else array
                     )
     _check_complete(entries, groups, kinds)
-    _state_dict.check_betas(decays, {path: groups[name] for path, name in targets.items()})
+    # PyTorch derives its bias corrections from the betas. The other settings may change here.
+    with_betas = {path: groups[name] for path, name in targets.items() if "betas" in groups[name]}
+    kind_of = {path: kinds[name] for path, name in targets.items()}
+    _hyperparameters.check(constants, with_betas, kind_of, only=("mu", "nu"))
 
     weights = {
         a: c.value.weight for c, own in state_tree.corrected_averages(root).items() for a in own
@@ -114,9 +117,9 @@ def export_state(
     }
 
 
-def _facts(root: state_tree.Stage) -> tuple[set[str], dict[str, str], dict[Any, float]]:
+def _facts(root: state_tree.Stage) -> tuple[set[str], dict[str, str], _hyperparameters.Constants]:
     trained = {path for node in root.walk() for path in node.info.trains()}
-    return trained, _state_dict.imitated(root), _state_dict.decays(root)
+    return trained, _state_dict.imitated(root), _hyperparameters.constants(root)
 
 
 def _buffers(root: state_tree.Stage, params: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,7 +132,7 @@ def _buffers(root: state_tree.Stage, params: Mapping[str, Any]) -> dict[str, Any
     saved: dict[str, dict[str, SavedBuffer]] = collections.defaultdict(dict)
     # Without any counter, as in Optax's sgd, all that matters is that the run has begun.
     for source in read.read_run(root, max(counts(root.walk()), default=1)).saved:
-        field, path, _, steps, node = source
+        field, path, _, steps, _, node = source
         if node is None or node.roles.get(field) is Role.LOOSE_BUFFERS or not steps:
             continue
         if field in saved[path]:
@@ -145,13 +148,19 @@ def _buffers(root: state_tree.Stage, params: Mapping[str, Any]) -> dict[str, Any
 
 def _check_known(saved: Mapping[str, Mapping[str, Any]], kind: str) -> None:
     """Refuses buffers that this kind of optimizer has no place for."""
-    for field, path, *_, node in (source for own in saved.values() for source in own.values()):
-        if field not in _state_dict.BUFFERS[kind].values() or compatibility.user_buffers(node):
+    for field, path, *_, holds, node in (
+        source for own in saved.values() for source in own.values()
+    ):
+        if field not in _state_dict.BUFFERS[kind].values() or quantities.user_buffers(node):
             raise ValueError(
                 f"The state's {field!r} for {paths.label(path)} would be dropped: PyTorch's {kind} "
                 "keeps no such buffer. Export to the same kind of optimizer."
             )
-        compatibility.check_against_pytorch(node, field)
+        if holds != _state_dict.held(kind, field):
+            raise ValueError(
+                f"The state's {field!r} for {paths.label(path)} holds {holds}, but PyTorch's is "
+                f"{_state_dict.held(kind, field)}: it is another kind of optimizer."
+            )
 
 
 def _to_numpy(source: SavedBuffer, param: Any, kind: str) -> np.ndarray:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import complex_pairs
@@ -10,7 +12,7 @@ from optim_transforms._inspect import state_tree
 from optim_transforms._transfer.fill import fill_state
 from optim_transforms._transfer.match import SavedBuffer
 from optim_transforms._transfer.read import SavedRun
-from optim_transforms.pytorch import _convert, _state_dict
+from optim_transforms.pytorch import _convert, _hyperparameters, _state_dict
 from optim_transforms.pytorch._state_dict import PLAIN, SCALARS
 
 
@@ -25,9 +27,9 @@ def import_state(
 ) -> Any:
     """Builds a state for `tx` that continues where a PyTorch optimizer stopped.
 
-    Buffers and step counts are carried, and settings are not: give `tx` the same ones. Parameter
-    groups, frozen parameters and late starts become the tables of `grouped`. The `state_dict` is
-    not changed.
+    Buffers and step counts are carried, and settings are not: give `tx` the same ones. Other
+    constant betas, momenta, eps or weight decay are refused. Parameter groups, frozen parameters
+    and late starts become the tables of `grouped`. The `state_dict` is not changed.
 
     Args:
         tx: The matching optimizer of `ot.pytorch`, or one with the same buffers such as
@@ -84,16 +86,22 @@ def import_state(
         step = max(own.values(), default=0)
     for kind in dict.fromkeys(kinds.values()):
         for key, field in _state_dict.BUFFERS[kind].items():
+            holds = _state_dict.held(kind, field)
             held = {n: e[key] for n, e in entries.items() if key in e and kinds[n] == kind}
             arrays = {name: _convert.to_numpy(tensor) for name, tensor in held.items()}
             converted = _convert.run(convert, arrays, names) if arrays else {}
             for path in (p for p, sources in origins.items() if arrays.keys() >= set(sources)):
                 array = converted[path] if kind in PLAIN else complex_pairs.split(converted[path])
-                saved.append(SavedBuffer(field, path, array, steps[first[path]]))
+                # It waits on the host, since `convert` may have put all of it on one device.
+                saved.append(SavedBuffer(field, path, np.asarray(array), steps[first[path]], holds))
     remedy = "Give tx the PyTorch optimizer's options, and check convert's paths against params."
-    state = fill_state(new, params, SavedRun(saved, int(step)), remedy, also_required=["trace"])
+    state = fill_state(tx, new, params, SavedRun(saved, int(step)), remedy, also_required=["trace"])
     groups = _state_dict.group_of(state_dict["param_groups"], names)
-    _state_dict.check_betas(_state_dict.decays(new), {p: groups[n] for p, n in first.items()})
+    _hyperparameters.check(
+        _hyperparameters.constants(new),
+        groups={path: groups[name] for path, name in first.items()},
+        kinds={path: kinds[name] for path, name in first.items()},
+    )
     return state
 
 

@@ -17,8 +17,8 @@ def rmsprop(
     weight_decay: ScalarOrSchedule = 0,
     momentum: ScalarOrSchedule = 0,
     centered: bool = False,
-    maximize: bool = False,
     *,
+    maximize: bool = False,
     foreach: bool | None = None,
     fused: bool | None = None,
     capturable: bool = False,
@@ -36,8 +36,7 @@ def rmsprop(
         momentum: The decay of a momentum of the scaled gradients, in [0, 1). A plain 0 keeps no
             buffer.
         centered: Divide by the gradient's deviation from its moving mean.
-        maximize: Ascend in place of descending. Pass it by keyword: PyTorch's seventh argument
-            after the parameters is `capturable`.
+        maximize: Ascend in place of descending.
         foreach: Ignored. It picks an implementation in PyTorch.
         fused: Ignored.
         capturable: Ignored.

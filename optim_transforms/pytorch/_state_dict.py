@@ -1,12 +1,13 @@
 """What the `state_dict` of a PyTorch optimizer holds, in either direction."""
 
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from optim_transforms._core import paths
 from optim_transforms._inspect import state_tree
+from optim_transforms._transfer import quantities
+from optim_transforms._transfer.quantities import Quantity
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -100,31 +101,11 @@ def imitated(root: state_tree.Stage) -> dict[str, str]:
     return {path: k for node in root.walk() for path, k in (node.info.imitates or {}).items()}
 
 
-def decays(root: state_tree.Stage) -> dict[tuple[str, int], float]:
-    """The constant decay of each leaf's first and second moment, by its place in `betas`."""
-    return {
-        (path, index): decay
-        for node in root.walk()
-        if isinstance(
-            decay := getattr((node.info.settings or {}).get("decay"), "source", None), float
-        )
-        for index, field in enumerate(("mu", "nu"))
-        for path in node.buffers.get(field, ())
-    }
-
-
-def check_betas(ours: Mapping[tuple[str, int], float], groups: Mapping[str, Any]) -> None:
-    """Warns of other `decays` than those of each path's group."""
-    for (path, index), decay in ours.items():
-        betas = groups.get(path, {}).get("betas")
-        if betas is not None and abs(float(betas[index]) - decay) > 1e-7:
-            warnings.warn(
-                f"PyTorch's optimizer has betas={tuple(map(float, betas))}, but tx has {decay} for "
-                f"betas[{index}] of {paths.label(path)}. The bias correction follows from the "
-                "betas, so the next steps will have the wrong size. Give both the same.",
-                stacklevel=3,
-            )
-            return
+def held(kind: str, field: str) -> Quantity:
+    """What a buffer of this kind of optimizer holds."""
+    is_normalized = (kind, field) == ("RMSprop", "trace")
+    of = quantities.NORMALIZED if is_normalized else quantities.GRADIENT
+    return Quantity(quantities.STATISTICS[field], of)
 
 
 def check_kinds(kinds: Mapping[str, str], theirs: Mapping[str, str]) -> None:

@@ -57,8 +57,7 @@ def test_a_rule_gets_what_it_names_and_keeps_its_own_defaults():
         assert (g.dtype, param.dtype, step.shape) == (jnp.float32, jnp.float32, ())
         return g + step + 10 * param + 100 * late + 1000 * own
 
-    with pytest.warns(UserWarning, match="takes no 'unused'"):
-        tx = ot.leafwise(rule, settings={"late": lambda step: 2.0 * step, "unused": -1})
+    tx = ot.leafwise(rule, settings={"late": lambda step: 2.0 * step})
     x, state = jnp.ones(1, jnp.bfloat16), tx.init(jnp.ones(1))
     for expected in (3011, 3212):
         update, state = tx.update(x, state, x)
@@ -269,6 +268,6 @@ def test_the_state_of_another_block_is_refused():
         ot.leafwise(total, MU).update(x, ot.leafwise(by_rows, {"nu": ROWS}).init(x))
 
 
-def test_a_setting_that_the_rule_does_not_take_is_named():
-    with pytest.warns(UserWarning, match="takes no 'bata'"):
+def test_a_setting_that_the_rule_does_not_take_is_refused():
+    with pytest.raises(ValueError, match="takes no 'bata'"):
         ot.leafwise(lambda g, beta=0.9: beta * g, settings={"bata": 0.5})

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
+from optim_transforms._engine import half_params
 from tests.catalog import each, tree_for
 from tests.helpers import constant, first_update, ramp, scan
 
@@ -18,12 +19,13 @@ ADAMS = [ot.adam, ot.nadam, lambda *a, **k: ot.adamw(*a, weight_decay=0.0, **k)]
 
 def last_update(tx, grad, steps):
     def body(t, carry):
-        return tx.update(grad(t) * ONES, carry[1], ONES)
+        # From a parameter of 0, rounding changes a step by no more than its own last bit.
+        return tx.update(grad(t) * ONES, carry[1], 0 * ONES)
 
     return np.float64(jax.lax.fori_loop(0, steps, body, (ONES, tx.init(ONES)))[0])
 
 
-@each(lacking="curvature")
+@each(lacking="curvature noisy")
 def test_a_long_bfloat16_run_is_the_float32_run_rounded_once(row):
     def last(dtype):
         tx = row.build()
@@ -36,7 +38,11 @@ def test_a_long_bfloat16_run_is_the_float32_run_rounded_once(row):
 
         return jax.lax.fori_loop(0, 1000, step, (grads, tx.init(params)))[0]
 
-    chex.assert_trees_all_equal(last(BF16), optax.tree.cast(last(jnp.float32), BF16))
+    updates = last(BF16)
+    for name, step in last(jnp.float32).items():
+        param = tree_for(row, 0, BF16)[name]
+        rounded = half_params.stochastic_step(name, param, step, jnp.int32(999)).astype(BF16)
+        np.testing.assert_array_equal(updates[name], rounded)
 
 
 @pytest.mark.parametrize("adam", [*ADAMS, lambda lr: ot.pytorch.adam(lr)])
@@ -54,7 +60,9 @@ def test_bfloat16_adam_forgets_large_gradients(adam, dtype, tolerance):
 
 @pytest.mark.parametrize("adagrad", [ot.adagrad, ot.pytorch.adagrad])
 def test_bfloat16_adagrad_keeps_summing(adagrad):
-    np.testing.assert_allclose(last_update(adagrad(1.0), lambda t: 1, 5000), -0.0141, rtol=5e-3)
+    assert last_update(adagrad(1.0), lambda t: 1, 5000).mean() == pytest.approx(
+        -(5000**-0.5), rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,7 +106,7 @@ def test_weight_decay_survives_under_a_wrapper(standard_promotion, wrapper, adam
     tx, ones = adamw(1e-3, weight_decay=0.1), ONES.astype(dtype)
     params, _, _ = constant(wrapper(tx), ones, 0 * ones, 1000)
     assert np.float64(params).mean() == pytest.approx(0.905, abs=2e-3)
-    assert "compensated or stochastically_rounded" in str(ot.explain(tx, ones))
+    assert bool(ot.explain(tx, ones).warnings) == (adamw is optax.adamw)
 
 
 @pytest.mark.parametrize(

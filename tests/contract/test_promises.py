@@ -31,7 +31,16 @@ def test_a_saved_state_opens_whole_and_steps(name):
     chex.assert_trees_all_equal_shapes_and_dtypes(
         serialization.to_state_dict(target), saved["state"]
     )
-    updates, _ = promises.step(name, params, serialization.from_state_dict(target, saved["state"]))
+    state = serialization.from_state_dict(target, saved["state"])
+    expected = optax.tree.cast(saved["updates"], jnp.float32)
+    # These steps were recorded without rounding, which an optimizer does to no float32 parameter.
+    is_rounded = name in ("compensated", "stochastically_rounded")
+    if not is_rounded:
+        params["v"] = params["v"].astype(jnp.float32)
+    updates, _ = promises.step(name, params, state)
+    updates["v"] = updates["v"].astype(saved["updates"]["v"].dtype)
+    if is_rounded:  # whose float32 update is now in bfloat16
+        expected["v"] = expected["v"].astype(jnp.bfloat16).astype(jnp.float32)
     chex.assert_trees_all_close(
-        *optax.tree.cast((updates, saved["updates"]), jnp.float32), rtol=1e-3, atol=1e-5
+        optax.tree.cast(updates, jnp.float32), expected, rtol=1e-3, atol=1e-5
     )

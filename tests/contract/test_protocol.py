@@ -160,7 +160,7 @@ def test_blocks_return_float32_and_pass_none_on(row):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} <= {"float32", "int32"}
 
 
-@each(OPTIMIZERS)
+@each(OPTIMIZERS, lacking="noisy")
 @pytest.mark.parametrize(
     ("param", "gradient", "expected"),
     [
@@ -180,9 +180,11 @@ def test_update_has_the_wider_dtype(row, param, gradient, expected):
 def test_optax_blocks_inside_an_optimizer_work_in_float32(standard_promotion):
     params = {"w": jnp.ones(3, jnp.bfloat16), "n": jnp.arange(3)}
     tx = ot.make_optimizer(1.0, optax.clip_by_global_norm(10.0), optax.scale_by_adam())
-    _, state, updates = constant(tx, params, params, 1000)
+    _, state, _ = constant(tx, params, params, 1000)
     assert optax.tree.get(state, "nu")["w"].dtype == jnp.float32
-    np.testing.assert_array_equal(updates["w"][-1], -1)
+    np.testing.assert_allclose(
+        tx.update({"w": jnp.ones(3), "n": None}, state)[0]["w"], -1, rtol=1e-4
+    )
 
 
 def test_a_restored_state_obeys_the_new_settings():

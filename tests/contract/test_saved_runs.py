@@ -13,7 +13,7 @@ from flax import nnx, serialization
 import optim_transforms as ot
 from tests import saved_runs
 from tests.helpers import all_finite
-from tests.saved_runs import CALLS, FOLDER, NNX_RUNS, RUNS
+from tests.saved_runs import CALLS, FOLDER, NNX_RUNS, REFUSED, RUNS
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -44,7 +44,7 @@ def assert_continues(params, later):
     )
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in REFUSED])
 def test_a_run_opens_whole_and_goes_on(name):
     run, saved = RUNS[name], read(name)
     params = restored(run.params(), saved["params"])
@@ -60,6 +60,27 @@ def test_a_run_opens_whole_and_goes_on(name):
     assert all_finite((params, state))
     if run.continues:
         assert_continues(params, restored(params, saved["later"]))
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_call_that_is_refused_now_goes_on_after_the_changelogs_step(name):
+    run, saved = RUNS[name], read(name)
+    params = restored(run.params(), saved["params"])
+    with pytest.raises(TypeError if name == "positional-maximize" else ValueError):
+        tx = run.call(params)
+        jax.eval_shape(lambda: tx.update(params, tx.init(params), params, **run.extra))
+
+    tx = run.upgraded(params)
+    state = restored((run.call(params) if run.moved else tx).init(params), saved["state"])
+    if run.moved:
+        state = ot.transfer_state(state, tx, params, discard=run.discard)
+    if name == "float8":
+        params = optax.tree.cast(params, jnp.bfloat16)
+    moved, state = saved_runs.train(tx, params, state, LATER, run.extra)
+    assert all_finite((moved, state))
+    assert not jax.tree.all(jax.tree.map(jnp.array_equal, moved, params))
+    if run.continues:
+        assert_continues(moved, restored(params, saved["later"]))
 
 
 @pytest.mark.parametrize("name", NNX_RUNS)

@@ -10,12 +10,12 @@ import pytest
 
 import optim_transforms as ot
 from tests.catalog import BLOCKS, OPTIMIZERS, WRAPPERS, each, tree_for
-from tests.helpers import compilations, constant, first_update, stepper, types
+from tests.helpers import by_names, compilations, constant, first_update, stepper, types
 
 
 @each(OPTIMIZERS, WRAPPERS)
 def test_bfloat16_parameters_with_float32_gradients_scan(row):
-    params = tree_for(row, dtype=jnp.bfloat16)
+    params = tree_for(row, dtype=row.narrowest)
     moved, state, _ = jax.eval_shape(lambda: constant(row.build(), params, tree_for(row), 2))
     assert types(moved) == types(params)
     assert types(state) == types(row.build().init(params))
@@ -66,7 +66,9 @@ def test_leaves_that_do_not_train(row):
     assert types(later) == types(state)
 
 
-@pytest.mark.parametrize("tx", [ot.adamw(0.1), ot.muon(0.1), ot.compensated(ot.nadam(0.1))])
+@pytest.mark.parametrize(
+    "tx", [ot.adamw(0.1), by_names(ot.muon, 0.1), ot.compensated(ot.nadam(0.1))]
+)
 def test_one_none_freezes_a_whole_subtree(tx):
     params = {"frozen": {"w": jnp.ones((2, 2)), "b": jnp.ones(2)}, "w": jnp.ones((2, 2))}
     updates = first_update(tx, params, params | {"frozen": None})
@@ -83,9 +85,9 @@ def test_an_integer_gradient_of_a_floating_parameter_counts():
 
 @each(OPTIMIZERS, BLOCKS, WRAPPERS)
 def test_a_gradient_of_another_shape_or_tree(row):
-    tx, params = row.build(), {"layer": {"w": jnp.ones((3, 1))}}
-    with pytest.raises(ValueError, match=r"layer/w.*\(3, 1\).*\(3, 3\)"):
-        tx.update({"layer": {"w": jnp.ones((3, 3))}}, tx.init(params), params, batch=None)
+    tx, params = row.build(), {"layer": {"u": jnp.ones((3, 1))}}
+    with pytest.raises(ValueError, match=r"layer/u.*\(3, 1\).*\(3, 3\)"):
+        tx.update({"layer": {"u": jnp.ones((3, 3))}}, tx.init(params), params, batch=None)
     with pytest.raises(ValueError, match="layer/other"):
         tx.update({"layer": {"other": jnp.ones((3, 1))}}, tx.init(params), params, batch=None)
 

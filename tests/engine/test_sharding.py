@@ -71,7 +71,7 @@ def test_every_optimizer_keeps_the_sharding_and_compiles_once(row, kind):
         {"w": P("x", "y"), "u": P(None, "x")},
     )
     if "matrices" not in row.traits:
-        params, specs = params | {"v": normal(2, 8, dtype=jnp.bfloat16)}, specs | {"v": P("y")}
+        params, specs = params | {"v": normal(2, 8, dtype=row.narrowest)}, specs | {"v": P("y")}
     tx, mesh = by_names(row.build) if row.takes("matrices") else row.build(), grid(kind)
     sharded = place(params, mesh, specs)
 

@@ -22,7 +22,7 @@ def test_a_mask_tells_two_leaves_with_one_path_apart(flat):
 
 
 def test_two_leaves_with_one_path_get_different_noise():
-    updates = first_update(ot.langevin(1.0, 1.0), SAME_PATHS, SAME_PATHS)
+    updates = first_update(ot.langevin(1.0, 1.0, seed=0), SAME_PATHS, SAME_PATHS)
     assert updates["a/b"] != updates["a"]["b"]
 
 
@@ -51,8 +51,8 @@ def test_parameters_may_be_refs(tx):
 @each(OPTIMIZERS, WRAPPERS)
 @pytest.mark.parametrize("rows", [4, 1])
 def test_a_state_for_another_shape_is_refused_by_name(row, rows):
-    tx, params = row.build(), tree_for(row) | {"w": jnp.ones((5, 2), jnp.bfloat16)}
-    wrong = jax.eval_shape(tx.init, params | {"w": jnp.ones((rows, 2), jnp.bfloat16)})
+    tx, params = row.build(), tree_for(row) | {"w": jnp.ones((5, 2), row.narrowest)}
+    wrong = jax.eval_shape(tx.init, params | {"w": jnp.ones((rows, 2), row.narrowest)})
 
     def step(state):
         return jax.eval_shape(lambda s: tx.update(params, s, params, batch=None)[0], state)

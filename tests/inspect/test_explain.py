@@ -64,13 +64,14 @@ def test_a_70b_model_with_no_allocation():
 def test_warns_of_exactly_the_unwrapped_half_precision_leaves(wrapper):
     params = {"a": jnp.ones(1, jnp.bfloat16), "b": jnp.ones(1, jnp.float16), "c": jnp.ones(1)}
     assert not ot.explain(wrapper(optax.sgd(0.1)), params).warnings
-    tx = optax.partition({0: wrapper(ot.sgd(0.1)), 1: ot.sgd(0.1)}, {"a": 0, "b": 1, "c": 1})
+    tx = optax.partition({0: wrapper(optax.sgd(0.1)), 1: optax.sgd(0.1)}, {"a": 0, "b": 1, "c": 1})
     (warning,) = ot.explain(tx, params).warnings
-    assert "params['b']." in warning
+    assert "params['b']," in warning
+    assert not ot.explain(ot.sgd(0.1), params).warnings
 
 
 def test_names_stay_text_in_html():
-    page = ot.explain(ot.adam(0.1), {"<script>&": jnp.ones(1, jnp.bfloat16)})._repr_html_()
+    page = ot.explain(optax.adam(0.1), {"<script>&": jnp.ones(1, jnp.bfloat16)})._repr_html_()
     assert "<script>" not in page
     assert page.count("&lt;script&gt;&amp;") == 2
 
@@ -83,24 +84,13 @@ def test_a_jitted_init_that_has_run_explains_the_same():
     assert (explanation.rows[0].routing, explanation.warnings) == (ot.Matrix((0,), (1,)), ())
 
 
-@pytest.mark.parametrize(
-    "nested", [optax.chain(optax.clip(1.0), ot.sgd(1.0)), optax.masked(ot.sgd(1.0), {"w": True})]
-)
-def test_warns_of_an_optimizer_used_as_a_block(nested):
-    params = {"w": jnp.ones(1)}
-    (warning,) = ot.explain(ot.make_optimizer(1.0, nested), params).warnings
-    assert "two minus signs" in warning
-    grafted = ot.parallel(lambda g, u: g * jnp.abs(u), optax.identity(), nested)
-    for right in (ot.make_optimizer(1.0, grafted), ot.muon(1.0, fallback=nested)):
-        assert not ot.explain(right, params).warnings
-
-
-@pytest.mark.parametrize("wrapper", [ot.compensated, ot.stochastically_rounded])
-def test_warns_of_a_stage_after_a_rounding_wrapper(wrapper):
+@pytest.mark.parametrize("wrapper", [ot.compensated, ot.stochastically_rounded, ot.monitored])
+def test_warns_of_a_stage_after_the_rounding(wrapper):
     w, rounded, half = jnp.ones(1, jnp.bfloat16), wrapper(ot.sgd(1e-3)), optax.scale(0.5)
+    assert not ot.explain(wrapper(optax.chain(ot.sgd(1e-3), half)), w).warnings
     for tx in (optax.chain(rounded, half), optax.named_chain(("z", rounded), ("a", half))):
         (warning,) = ot.explain(tx, w).warnings
-        assert "a stage follows the rounding wrapper" in warning
+        assert "a stage follows the rounding" in warning
     assert not ot.explain(optax.chain(half, rounded), w).warnings
 
 

@@ -28,3 +28,15 @@ def test_every_representable_value_is_left_alone(dtype):
     for bits in (0, 2**32 - 1):
         rounded = rounding.round_stochastically(jnp.asarray(values), jnp.uint32(bits), dtype)
         np.testing.assert_array_equal(rounded, values)
+
+
+@HALVES
+def test_rounding_to_nearest_is_the_cast(dtype):
+    with np.errstate(invalid="ignore", over="ignore"):
+        values = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+        values = np.sort(values[(np.abs(values) < 6e4) & (np.abs(values) > 1e-30)])
+    ties = values[1:] / 2 + values[:-1] / 2
+    ties = ties[ties != 0]
+    for x in (values, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)):
+        rounded = rounding.round_to_nearest(jnp.asarray(x), dtype)
+        np.testing.assert_array_equal(rounded, x.astype(dtype).astype(np.float32))

@@ -105,7 +105,7 @@ def test_constant_friction_serves_a_warm_up_from_zero():
 
 def test_langevin_reaches_the_variance_of_the_gibbs_density():
     temperature, stiffness = 0.3, {"a": 1.0, "b": 1.0, "c": 4.0}
-    tx = ot.langevin(0.05, temperature)
+    tx = ot.langevin(0.05, temperature, seed=0)
 
     def body(_, carry):
         updates, state = tx.update(jax.tree.map(jnp.multiply, stiffness, carry[0]), carry[1])
@@ -140,3 +140,18 @@ def test_a_key_for_a_seed_gives_separate_chains_under_vmap(new_key):
         jax.vmap(chain)(jax.vmap(new_key)(jnp.arange(2))), [chain(0), chain(1)], rtol=1e-6
     )
     assert np.all(chain(0) != chain(1))
+
+
+def test_langevin_needs_a_seed():
+    with pytest.raises(ValueError, match="needs a seed"):
+        ot.langevin(0.05, 1.0)
+
+
+def test_a_factor_on_langevin_is_a_learning_rate_and_keeps_the_temperature():
+    x = jnp.ones((2, 50))
+    inner = ot.grouped(ot.langevin(0.1, 1.0, seed=0), rates={"*": 0.5})
+    grouped = scan(ot.grouped(inner, rates={"*": np.array([[0.5], [0.0]])}), x, lambda x, t: x, 3)[
+        0
+    ]
+    alone = scan(ot.langevin(0.025, 1.0, seed=0), x, lambda x, t: x, 3)[0]
+    np.testing.assert_allclose(grouped, alone.at[1].set(1), atol=1e-6)

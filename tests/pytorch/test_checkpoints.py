@@ -43,7 +43,9 @@ def test_muon_and_adamw_together_move_both_ways():
 
     net, optimizers, params = trained(usual_pair)
     saved = get_optimizer_state_dict(net, optimizers)
-    tx = optax.partition({"weight": ot.pytorch.muon(), "bias": ADAM}, {n: n for n in NAMES})
+    tx = optax.partition(
+        {"weight": ot.pytorch.muon(layout="pytorch"), "bias": ADAM}, {n: n for n in NAMES}
+    )
     state = ot.pytorch.import_state(tx, params, saved, NAMES, dict)
     assert [count for _, count in optax.tree.get_all_with_path(state, "count")] == [3, 3]
     back = ot.pytorch.export_state(tx, params, state, NAMES, dict, saved["param_groups"])
@@ -56,7 +58,7 @@ def test_the_fallbacks_schedule_goes_on_beside_an_imported_muon(build):
         return 1.0 + step
 
     _, (muon, _), params = trained(usual_pair)
-    tx = ot.muon(schedule, fallback=build and build(schedule))
+    tx = ot.muon(schedule, weight_decay=0.1, layout="pytorch", fallback=build and build(schedule))
 
     def convert(arrays):
         return {"weight": arrays["weight"]}
@@ -74,12 +76,43 @@ def test_another_order_is_refused_whatever_the_prefix(prefix):
         ot.pytorch.import_state(ADAM, params, saved, [prefix + n for n in NAMES[::-1]], dict)
 
 
-def test_other_betas_are_named_in_both_directions():
-    saved, params = adamw(betas=(0.9, 0.95))
-    with pytest.warns(UserWarning, match=r"betas=\(0.9, 0.95\), but tx has 0.999"):
-        state = ot.pytorch.import_state(ADAM, params, saved, NAMES, dict)
-    with pytest.warns(UserWarning, match=r"betas=\(0.9, 0.95\), but tx has 0.999"):
-        ot.pytorch.export_state(ADAM, params, state, NAMES, dict, saved["param_groups"])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"betas": (0.9, 0.95)}, r"betas\[1\]=0.95 .*but tx has 0.999"),
+        ({"eps": 1e-6}, "eps=1e-06 .*but tx has 1e-08"),
+        ({"weight_decay": 0.0}, "weight_decay=0 .*but tx has 0.01"),
+    ],
+)
+def test_other_constants_are_refused(options, message):
+    saved, params = adamw(**options)
+    for tx in (ADAM, ot.guarded(optax.chain(optax.clip(1.0), ot.adamw(0.1, weight_decay=0.01)))):
+        with pytest.raises(ValueError, match=message):
+            ot.pytorch.import_state(tx, params, saved, NAMES, dict)
+    # The changelog's step: import with the checkpoint's own, and then go on with the new ones.
+    state = ot.pytorch.import_state(ot.pytorch.adamw(**options), params, saved, NAMES, dict)
+    assert ADAM.update(params, state, params)[1].count == state.count + 1
+    if "betas" in options:
+        with pytest.raises(ValueError, match=message):
+            ot.pytorch.export_state(ADAM, params, state, NAMES, dict, saved["param_groups"])
+
+
+def test_weight_decay_is_compared_leaf_by_leaf_and_schedules_are_not():
+    saved, params = adamw()
+    (group,) = saved["param_groups"]
+    saved["param_groups"] = [group | {"params": [0]}, group | {"params": [1], "weight_decay": 0}]
+
+    def load(**options):
+        return ot.pytorch.import_state(ot.adamw(0.1, **options), params, saved, NAMES, dict)
+
+    assert load(weight_decay=0.01, mask=ot.matching("weight")).count > 0
+    assert load(weight_decay=lambda step: 0.5, b2=lambda step: 0.5).count > 0
+    with pytest.raises(ValueError, match=r"weight_decay=0 for params\['bias'\]"):
+        load(weight_decay=0.01)
+    with pytest.raises(
+        ValueError, match=r"weight_decay=0.01 for params\['weight'\], but tx has 0,"
+    ):
+        load(weight_decay=0.0)
 
 
 @pytest.mark.parametrize("counts_by_group", [False, True])

@@ -124,7 +124,9 @@ def test_complex_parameters_split_and_joined(name):
 def test_a_late_leaf_has_its_own_step_or_no_entry(start, steps):
     net, tx = (
         network(),
-        ot.grouped(ot.adamw(0.1, mu_dtype=jnp.bfloat16), starts={"hidden/*": start}),
+        ot.grouped(
+            ot.adamw(0.1, mu_dtype=jnp.bfloat16, weight_decay=0.01), starts={"hidden/*": start}
+        ),
     )
     params, state, _ = scan(tx, weights(net), jax.grad(loss), 5)
     groups = torch.optim.AdamW(net.parameters()).state_dict()["param_groups"]

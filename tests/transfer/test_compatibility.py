@@ -116,7 +116,7 @@ def test_an_exact_path_matches_itself():
 
 
 def test_the_two_kinds_of_amsgrad_are_not_exchanged():
-    with pytest.raises(ValueError, match="'nu_max' after the bias correction"):
+    with pytest.raises(ValueError, match=r"'nu_max'.*after the bias correction"):
         moved(optax.amsgrad(1.0), ot.pytorch.adam(1.0, amsgrad=True), ONE, 10)
     m_hat = optax.chain(ot.first_moment(0.9), ot.bias_correction(0.9))
     v_hat = optax.chain(ot.second_moment(0.999), ot.bias_correction(0.999), ot.running_max())
@@ -171,5 +171,5 @@ def test_a_block_keeps_its_side_of_the_rate(block, expected):
     chained, late = optax.chain(ot.sgd(0.1), block), ot.make_optimizer(0.1, then=[block])
     assert moved(chained, late, ONE, 50) == pytest.approx(expected)
     assert moved(late, chained, ONE, 50) == pytest.approx(expected)
-    with pytest.raises(ValueError, match="after the learning rate"):
+    with pytest.raises(ValueError, match="includes the learning rate"):
         moved(chained if block is SUM else late, ot.make_optimizer(0.1, block), ONE, 3)

@@ -2,6 +2,7 @@
 
 import chex
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -65,18 +66,22 @@ def test_buffers_do_not_move_into_another_method(standard_promotion, old, new):
         ot.transfer_state(old.init(PARAMS), new, PARAMS)
 
 
-def test_the_manuals_ways_to_restart_a_schedule_or_the_moments(standard_promotion):
+@pytest.mark.parametrize(
+    "build",
+    [
+        ot.muon,
+        ot.soap,
+        lambda rate: ot.muon(rate, fallback=ot.adam(rate)),
+        lambda rate: ot.heavy_ball(rate, 0.0),
+        lambda rate: ot.langevin(rate, 0.0, seed=0),
+        ot.adam,
+    ],
+)
+def test_setting_the_count_moves_the_applied_rate_with_the_logged_one(standard_promotion, build):
     params = {"bias": jnp.ones(2)}
-    tx = ot.muon(lambda step: 1.0 + step)
+    tx = build(lambda step: 1.0 + step)
     state = run(tx, params, params, 3)[1]
-
-    def next_step(state):
-        return float(tx.update({"bias": -params["bias"]}, state, params)[0]["bias"][0])
-
-    usual, zero = next_step(state), jnp.int32(0)
-    assert next_step(optax.tree.set(state, count=zero)) == usual
-    assert next_step(optax.tree.set(optax.tree.set(state, count=zero), step=zero)) == pytest.approx(
-        usual / 4
-    )
-    fresh = optax.tree.set(optax.tree.set(tx.init(params), count=state.count), step=state.count)
-    assert next_step(fresh) == pytest.approx(4)
+    for old, count in ((state, 0), (state, 3), (tx.init(params), 7)):
+        updates, new = tx.update(params, optax.tree.set(old, count=jnp.int32(count)), params)
+        assert new.last_rate == 1 + count
+        np.testing.assert_allclose(updates["bias"], -new.last_rate, rtol=1e-5)

@@ -9,7 +9,7 @@ import pytest
 
 import optim_transforms as ot
 from tests.catalog import FEW, OPTIMIZERS, WRAPPERS, each, tree_for
-from tests.helpers import constant, normal, ramp, scan, types
+from tests.helpers import by_names, constant, normal, ramp, scan, types
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -142,14 +142,18 @@ def test_partitions_with_different_counts_cannot_merge():
         (optax.sgd(0.1), ot.adam(0.1), "another kind"),
         (optax.adabelief(0.1), ot.adam(0.1), "ScaleByBeliefState.*another kind"),
         (optax.adadelta(0.1), ot.sgd(0.1), "'e_g'.*would be dropped"),
-        (optax.sgd(0.1, 0.9), ot.heavy_ball(0.1), "new optimizer's momentum.*includes the"),
-        (optax.sgd(RATE, 0.9), ot.nesterov(0.1), "new optimizer's momentum.*includes the"),
-        (ot.heavy_ball(0.1), ot.sgd(0.1, 0.9), "old optimizer's momentum.*includes the"),
-        (optax.rmsprop(0.1, momentum=0.9), ot.pytorch.rmsprop(momentum=0.9), "old optimizer's mom"),
+        (optax.sgd(0.1, 0.9), ot.heavy_ball(0.1), "the new one is.*includes the"),
+        (optax.sgd(RATE, 0.9), ot.nesterov(0.1), "the new one is.*includes the"),
+        (ot.heavy_ball(0.1), ot.sgd(0.1, 0.9), "includes the.*but the new one"),
+        (
+            optax.rmsprop(0.1, momentum=0.9),
+            ot.pytorch.rmsprop(momentum=0.9),
+            "includes the.*but the new",
+        ),
         (
             optax.rmsprop(RATE, momentum=0.9),
             ot.pytorch.rmsprop(momentum=0.9),
-            "old optimizer's mom",
+            "includes the.*but the new",
         ),
     ],
 )
@@ -194,7 +198,7 @@ def test_new_decays_keep_the_old_bias_corrections(adam):
 
 def test_a_matrix_moves_from_muon_to_the_fallback():
     params = SMALL | {"output": np.ones((3, 2), np.float32)}
-    old, tx = stepped(ot.muon(1.0), params), ot.muon(1.0, matrices={"output": None})
+    old, tx = stepped(by_names(ot.muon, 1.0), params), ot.muon(1.0, matrices={"output": None})
     state = ot.transfer_state(old, tx, params, discard=["output", "b"])
     updates, _ = tx.update(params, state, params)
     np.testing.assert_array_equal(updates["w"], ot.muon(1.0).update(params, old, params)[0]["w"])

@@ -133,3 +133,41 @@ def test_the_derivative_by_a_weight_of_zero():
         return tx.update(5 * w, tx.update(w, tx.init(w), w, weight=1.0)[1], w, weight=weight)[0]
 
     assert jax.grad(update)(0.0) == pytest.approx(-4)
+
+
+def steps_of(tx, gradients, **extra):
+    params = {"w": jnp.ones(()), "other": jnp.ones(())}
+    state, steps = tx.init(params), []
+    for g in gradients:
+        updates, state = tx.update(params | {"w": g and jnp.float32(g)}, state, params, **extra)
+        steps.append(float(updates["w"]))
+    return steps[1::2], state
+
+
+@pytest.mark.parametrize("inner", [ot.sgd(1.0), optax.sgd(1.0, 0.0)])
+def test_a_none_counts_as_zeros(standard_promotion, inner):
+    assert steps_of(ot.accumulate(inner, 2), [1, None, 1, 1])[0] == [-0.5, -1]
+    assert steps_of(ot.accumulate(inner, 2), [1, None, 1, None])[0] == [-0.5, -0.5]
+
+
+@pytest.mark.parametrize("library", [ot, optax])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_leaf_with_no_gradient_in_a_whole_step_sits_it_out(standard_promotion, library, weighted):
+    tx = ot.accumulate(library.adamw(1.0, weight_decay=0.5), 2, weighted=weighted)
+    extra = {"weight": 2.0} if weighted else {}
+    steps, state = steps_of(tx, [1, 1, None, None], **extra)
+    assert steps == [pytest.approx(-1.5, rel=1e-4), 0]
+    assert optax.tree.get(state, "mu") == pytest.approx({"w": 0.1, "other": 0.19})
+
+
+def test_a_weight_that_nothing_reads_is_refused(standard_promotion):
+    for inner in (ot.adamw(1.0), ot.guarded(optax.chain(ot.first_moment(0.9), ot.sgd(1.0)))):
+        with pytest.raises(ValueError, match="weighted=True"):
+            steps_of(ot.accumulate(inner, 2), [1], weight=2.0)
+    sgd = ot.sgd(1.0)
+    for tx in (
+        ot.accumulate(optax.sgd(1.0), 2),
+        ot.accumulate(ot.accumulate(sgd, 1, weighted=True), 2),
+        ot.accumulate(ot.accumulate(sgd, 1), 2, weighted=True),
+    ):
+        assert steps_of(tx, [1, 3], weight=2.0)[0] == [-2]

@@ -12,7 +12,9 @@ from tests.helpers import grid, normal, run
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-INNER = ot.averaged(ot.grouped(ot.muon(0.05), frozen="layers/0/*"), 0.9)
+INNER = ot.averaged(
+    ot.grouped(ot.muon(0.05, matrices={"*kernel": ot.Matrix((0,), (1,))}), frozen="layers/0/*"), 0.9
+)
 
 
 def build(tx):

@@ -222,7 +222,6 @@ def test_explain_shows_each_leafs_training():
 def test_explain_says_what_it_cannot_know_of_optax():
     inner = optax.adamw(optax.linear_schedule(1, 0, 10))
     explanation = ot.explain(ot.grouped(inner, starts={"a": 5}), ONES)
-    assert "schedule of Optax" in explanation.warnings[0]
     assert explanation.notes["a"].decayed is None
     assert not ot.explain(ot.grouped(inner, frozen="a"), ONES).warnings
 
@@ -313,7 +312,7 @@ def test_a_schedule_reads_the_runs_step_inside_a_plain_transformation():
 
 
 def test_a_clipped_float16_gradient_is_not_rounded_again():
-    tx, w = ot.grouped(ot.adam(0.01, eps=1e-12), max_norm=1.0), jnp.ones(2, jnp.float16)
+    tx, w = ot.grouped(ot.adam(0.01, eps=1e-12), max_norm=1.0), jnp.zeros(2, jnp.float16)
     updates = first_update(tx, w, jnp.array([6e4, 1e-3], jnp.float16))
     assert updates.dtype == jnp.float16
     np.testing.assert_allclose(np.float32(updates), -0.01, rtol=1e-3)
@@ -322,17 +321,48 @@ def test_a_clipped_float16_gradient_is_not_rounded_again():
 @pytest.mark.parametrize(
     ("tx", "message"),
     [
-        (ot.grouped(optax.apply_if_finite(ot.sgd(1.0), 5), starts={"b": 3}), "skips by itself"),
-        (ot.grouped(ot.sgd(1.0), frozen=lambda name: "lora" not in name), "frozen= gets the whole"),
+        (ot.grouped(ot.sgd(1.0), frozen=lambda path: "body" in path), "frozen= gets the whole"),
         (ot.adamw(1.0, mask=lambda name: "bias" not in name), "mask= gets the whole"),
-        (ot.grouped(ot.sgd(1.0), rates={"*": 0.1, "b": 10}), "'b' in rates= never applies"),
-        (ot.grouped(ot.sgd(1.0), starts={"*": 1, "b": 2}), "'b' in starts= never applies"),
-        (ot.muon(1.0, matrices={"*": None, "b": None}), "'b' in matrices= never applies"),
+        (ot.muon(1.0, mask=lambda name: "bias" not in name), "mask= gets the whole"),
+        (ot.grouped(ot.sgd(1.0), rates={"*": 0.1, "head/*": 1}), r"'head/\*' in rates= never"),
+        (ot.grouped(ot.sgd(1.0), starts={"*": 1, "head/*": 2}), r"'head/\*' in starts= never"),
+        (ot.muon(1.0, matrices={"*": None, "head/*": None}), r"'head/\*' in matrices= never"),
     ],
 )
-def test_explain_warns_of_arguments_that_do_not_do_what_they_seem_to(tx, message):
-    (warning,) = ot.explain(tx, PAIR).warnings
-    assert message in warning
+def test_arguments_that_do_not_do_what_they_seem_to_are_refused(tx, message):
+    params = {"body": {"bias": jnp.ones(1)}, "head": {"scale": jnp.ones(1)}}
+    with pytest.raises(ValueError, match=message):
+        first_update(tx, params, params)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"frozen": lambda _: False},
+        {"frozen": lambda tree: tree["a"].ndim > 1},
+        {"rates": {"[ab]": 1.0, "b": 10.0}},
+        {"rates": {"a": 1.0, "b": 1.0, "*": 10.0}},
+    ],
+)
+def test_one_flag_for_all_a_shadowed_path_and_a_last_star_are_fine(options):
+    updates = first_update(ot.grouped(ot.sgd(1.0), **options), PAIR, PAIR)
+    assert (updates["a"], updates["b"]) == (-1, -1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [optax.sgd, optax.inject_hyperparams(optax.sgd), lambda rate: ot.grouped(optax.sgd(rate))],
+)
+def test_a_schedule_of_optax_reads_the_runs_step(standard_promotion, build):
+    updates = constant(ot.grouped(build(lambda t: 1.0 + t), starts={"b": 3}), PAIR, PAIR, 5)[2]
+    np.testing.assert_array_equal(updates["a"][:, 0], [-1, -2, -3, -4, -5])
+    np.testing.assert_array_equal(updates["b"][:, 0], [0, 0, 0, -4, -5])
+
+
+@pytest.mark.parametrize("library", [ot, optax])
+def test_a_float16_step_is_cast_after_its_factor(standard_promotion, library):
+    tx, w = ot.grouped(library.sgd(2e-5), rates={"*": 5e3}), jnp.zeros(1, jnp.float16)
+    np.testing.assert_allclose(np.float32(first_update(tx, w, w + 1e-3)), -1e-4, rtol=2e-3)
 
 
 @pytest.mark.parametrize("wrap", [ot.compensated, ot.stochastically_rounded])

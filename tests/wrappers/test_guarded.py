@@ -7,7 +7,7 @@ import pytest
 
 import optim_transforms as ot
 from tests import references
-from tests.helpers import apply, normal, rows_of, run, stepper, types
+from tests.helpers import apply, grid, normal, rows_of, run, stepper, types
 
 W = jnp.zeros(1)
 
@@ -39,16 +39,20 @@ INNER = {
         ),
         per_leaf=True,
     ),
-    "noise": ot.stochastically_rounded(ot.langevin(rate, 0.01)),
+    "noise": ot.compensated(ot.langevin(rate, 0.01, seed=0)),
     "Optax": optax.adamw(rate),
-    "accumulate": ot.accumulate(ot.adam(rate), 2),
+    "soap": ot.soap(rate, every=2),
+    "int8 beside float32": ot.adam(rate, mu_dtype=jnp.int8),
+    "behind a plain transformation": optax.GradientTransformation(*ot.adamw(rate)),
 }
 
 
-@pytest.mark.parametrize("inner", rows_of(INNER, "every wrapper", "noise", "Optax"))
+@pytest.mark.parametrize(
+    "inner", rows_of(INNER, "every wrapper", "noise", "Optax", "int8 beside float32")
+)
 def test_a_run_with_skips_is_the_run_without_them(standard_promotion, inner):
     tx = ot.guarded(inner, max_norm=lambda step: 1.0 + step, spikes=20, window=8)
-    params = {"w": normal(0, 3, 4, dtype=jnp.bfloat16), "b": normal(1, 4)}
+    params = {"w": normal(0, 64, 64, dtype=jnp.bfloat16), "b": normal(1, 4)}
     step = jax.jit(lambda g, s, p, loss: tx.update(g, s, p, value=loss))
 
     def train(faults):
@@ -74,8 +78,6 @@ def test_the_norm_leaves_out_what_does_not_move():
     moved, _, metrics = feed(ot.guarded(inner, max_norm=1.0), params, grads)
     np.testing.assert_allclose(metrics["gradient_norm"], [3, 3, 5])
     np.testing.assert_allclose([moved[name][0] for name in params], [-2.6, -0.8, 0, 0], rtol=1e-6)
-    hidden = ot.guarded(optax.chain(optax.identity(), inner))
-    assert "counts the gradient of params['frozen'] and 1 more" in str(ot.explain(hidden, params))
 
 
 @pytest.mark.parametrize(("scale", "limit"), [(1e-30, 1e-31), (3e37, 1.0)])
@@ -85,7 +87,7 @@ def test_clipping_at_any_scale(scale, limit):
 
 
 def test_clipped_float16_gradients_are_not_rounded_again():
-    tx, w = ot.guarded(ot.adam(0.01, eps=1e-12), max_norm=1), jnp.ones(2, jnp.float16)
+    tx, w = ot.guarded(ot.adam(0.01, eps=1e-12), max_norm=1), jnp.zeros(2, jnp.float16)
     np.testing.assert_allclose(run(tx, w, jnp.float16([6e4, 1e-3]), 1)[2], -0.01, rtol=1e-3)
 
 
@@ -123,18 +125,102 @@ def test_a_flat_window():
     assert skips(tx, [1] * 5, jnp.float32([-1] * 4 + [-0.93]))[-1]
 
 
-def test_a_broken_run_fails_visibly():
-    tx = ot.guarded(ot.sgd(1.0), max_skips=2)
-    w, _, metrics = feed(tx, W, jnp.array([[jnp.nan], [1], [jnp.nan], [jnp.nan], [jnp.nan]]))
-    assert metrics["consecutive_skips"].tolist() == [1, 0, 1, 2, 0]
-    assert metrics["skipped_steps"].tolist() == [1, 1, 2, 3, 3]
-    assert jnp.isnan(w)
+def test_max_skips_lets_a_spike_through_and_never_a_nan():
+    tx = ot.guarded(ot.sgd(1.0), spikes=1, window=8, max_skips=2)
+    assert skips(tx, [1] * 8 + [1e3, 1e6, 1e9]) == [False] * 8 + [True, True, False]
+    w, _, metrics = feed(ot.guarded(ot.adamw(1.0)), W, jnp.ones((103, 1)).at[:101].set(jnp.nan))
+    assert (metrics["skipped_steps"][-1], metrics["step"][-1]) == (101, 2)
+    np.testing.assert_allclose(w, -2, rtol=1e-3)
 
 
-def test_the_loss_scale_halves_to_1_and_doubles_after_2000_steps():
-    grads, values = jnp.ones((4004, 1)).at[:3].set(jnp.inf), jnp.ones(4004).at[9].set(jnp.nan)
-    scales = feed(ot.guarded(ot.sgd(0.0), loss_scale=4), W, grads, values)[2]["loss_scale"]
-    assert scales.tolist() == [2] + [1] * 2001 + [2] * 2000 + [4] * 2
+def test_the_loss_scale_halves_to_its_floor_and_doubles_after_2000_steps():
+    grads = jnp.ones((4018, 1)).at[:17].set(jnp.inf)
+    scales = feed(ot.guarded(ot.sgd(0.0), loss_scale=4), W, grads)[2]["loss_scale"]
+    exponents = [*range(1, -14, -1), *[-14] * 2001, *[-13] * 2000, *[-12] * 2]
+    assert scales.tolist() == [2.0**exponent for exponent in exponents]
+
+
+def test_a_bad_loss_does_not_lower_the_scale():
+    values = jnp.ones(400).at[::80].set(jnp.nan)
+    metrics = feed(ot.guarded(ot.sgd(0.0), loss_scale=2**15), W, values[:, None], values)[2]
+    assert (metrics["loss_scale"].min(), metrics["skipped_steps"][-1]) == (2**15, 5)
+
+
+def test_a_float16_gradient_that_overflows_at_a_scale_of_1_trains():
+    tx, w = ot.guarded(ot.sgd(1e-5), loss_scale=1), W
+    state = tx.init(w)
+    for _ in range(4):
+        grads = (2e5 * ot.metrics(state)["loss_scale"])[None].astype(jnp.float16)
+        updates, state = tx.update(grads, state, w, value=1.0)
+    assert ot.metrics(state)["loss_scale"] == 0.25
+    np.testing.assert_allclose(updates, -2, rtol=1e-3)
+
+
+def test_an_unscaled_step_of_optax_does_not_underflow(standard_promotion):
+    tx = ot.guarded(optax.sgd(1e-3), loss_scale=2**15)
+    updates, _ = tx.update(jnp.float16([1e-5 * 2**15]), tx.init(W), W)
+    np.testing.assert_allclose(updates, -1e-8, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("extra", "skipped"),
+    [
+        ({"loss": jnp.nan}, 1),
+        ({"loss": jnp.nan, "value": 1.0}, 0),
+        ({"loss": jnp.full(2, jnp.nan)}, 0),
+        ({"loss": jnp.sum}, 0),
+    ],
+)
+def test_a_scalar_loss_stands_for_a_value(extra, skipped):
+    tx = ot.guarded(ot.sgd(1.0), spikes=6)
+    assert tx.update(W, tx.init(W), W, **extra)[1].skipped_steps == skipped
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize(
+    ("values", "weights", "step"),
+    [([np.nan, 1], [1, 1], 0), ([np.nan, 1], [0, 1], -1), ([1, np.inf], [1, 0], -1)],
+)
+def test_one_bad_loss_skips_the_real_step_unless_its_weight_is_0(hidden, values, weights, step):
+    guard = ot.guarded(ot.sgd(1.0), spikes=6, loss_scale=4)
+    tx = ot.accumulate(optax.chain(guard) if hidden else guard, 2, weighted=True)
+    state, steps = tx.init(W), []
+    for value, weight in [*zip(values, weights, strict=True), (1, 1), (1, 1)]:
+        updates, state = tx.update(W + 4, state, W, value=value, weight=weight)
+        steps.append(updates[0])
+    assert steps == [0, step, 0, -1]
+    assert ot.metrics(state)["loss_scale"] == 4
+
+
+@pytest.mark.parametrize(
+    ("saved", "now", "message"),
+    [
+        ({"spikes": 6}, {}, "with spikes=, and this one has none"),
+        ({}, {"loss_scale": 8}, "without loss_scale=, and this one has it"),
+        ({"spikes": 6}, {"spikes": 6, "window": 8}, "window=128, and this one has window=8"),
+    ],
+)
+def test_the_state_of_another_guard_is_refused_in_the_users_words(saved, now, message):
+    state, tx = ot.guarded(ot.sgd(0.1), **saved).init(W), ot.guarded(ot.sgd(0.1), **now)
+    with pytest.raises(ValueError, match=f"{message}.*transfer_state"):
+        tx.update(W, state, W)
+    assert tx.update(W, ot.transfer_state(state, tx, W), W)[1].step == 1
+
+
+def test_a_window_that_a_trainer_has_sharded():
+    mesh = grid(jax.sharding.AxisType.Explicit)
+    tx, w = ot.guarded(ot.sgd(1.0), spikes=6, window=8), jnp.ones(8)
+
+    def split(x):
+        spec = jax.P(*[None] * (x.ndim - 1), "x") if x.ndim else jax.P()
+        return jax.device_put(x, jax.NamedSharding(mesh, spec))
+
+    w, first = jax.tree.map(split, (w, tx.init(w)))
+    state, update = first, jax.jit(tx.update)
+    for factor in [1.0] * 5 + [9.0]:
+        _, state = update(factor * w, state, w, value=1.0)
+    assert state.skipped_steps == 1
+    assert state.spikes.recent_norms.sharding == first.spikes.recent_norms.sharding
 
 
 def test_gradients_are_unscaled_before_all_else():
@@ -165,16 +251,11 @@ def test_a_transfer_keeps_the_scale_and_the_counts_when_the_options_change():
         chex.assert_trees_all_equal(ot.metrics(moved), ot.metrics(state))
 
 
-def test_it_has_the_temporaries_of_optaxs_pair(standard_promotion):
-    params, inner = [jnp.ones((256, 256))] * 4, ot.adamw(0.1)
-    peer = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), inner), 5)
-
-    def temporaries(tx):
-        step = jax.jit(stepper(tx), donate_argnums=(0, 1)).lower(params, tx.init(params), params)
-        return step.compile().memory_analysis().temp_size_in_bytes
-
-    # Each writes out the updates, and a few scalars.
-    assert temporaries(ot.guarded(inner, max_norm=1.0)) // 2**10 <= temporaries(peer) // 2**10 + 1
+def test_it_adds_no_array_sized_temporaries():
+    params, tx = [jnp.ones((256, 256))] * 4, ot.guarded(ot.adamw(0.1), max_norm=1.0)
+    step = jax.jit(stepper(tx), donate_argnums=(0, 1)).lower(params, tx.init(params), params)
+    # The second pass of the norm, which only a CPU has, may write out one leaf at a time.
+    assert step.compile().memory_analysis().temp_size_in_bytes < 1.1 * params[0].nbytes
 
 
 @pytest.mark.parametrize(

@@ -37,18 +37,40 @@ def test_norms_at_any_scale(scale):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
-def test_the_lost_fraction_is_what_apply_updates_erases(dtype):
+def test_the_lost_fraction_is_what_apply_updates_erases(standard_promotion, dtype):
     w = normal(0, 1000, dtype=dtype).at[:50].set(0)
     grads = (normal(1, 1000) * 10 ** (-5 + 2 * normal(2, 1000))).at[::10].set(0)
     erased = np.mean(np.asarray(apply(w, -grads) == w)[np.asarray(grads) != 0])
     assert 0.05 < erased < 0.95
-    assert figures(ot.monitored(ot.sgd(1.0)), w, grads)["lost_fraction"] == pytest.approx(erased)
+    assert figures(ot.monitored(optax.sgd(1.0)), w, grads)["lost_fraction"] == pytest.approx(erased)
 
 
-def test_nothing_is_lost_around_a_rounding_wrapper():
+def test_a_rounded_step_loses_nothing_and_has_the_norm_from_before(standard_promotion):
     w = jnp.ones(4, jnp.bfloat16)
-    assert figures(ot.monitored(ot.sgd(1e-3)), w, w, 2)["lost_fraction"] == 1
-    assert figures(ot.monitored(ot.compensated(ot.sgd(1e-3))), w, w, 2)["lost_fraction"] == 0
+    assert figures(ot.monitored(optax.sgd(1e-3)), w, w, 2)["lost_fraction"] == 1
+    for inner in (ot.sgd(1e-3), ot.compensated(optax.sgd(1e-3))):
+        found = figures(ot.monitored(inner), w, w, 2)
+        assert (found["lost_fraction"], found["update_norm"]) == (0, pytest.approx(2e-3))
+
+
+def test_a_leaf_of_more_than_4_billion_entries_is_counted_in_parts():
+    w, tx = jax.ShapeDtypeStruct((8, 2**15, 2**15), jnp.float32), ot.monitored(ot.sgd(0.1))
+    text = jax.jit(tx.update).lower(w, jax.eval_shape(tx.init, w), w).as_text()
+    assert "-> (tensor<8xui32>, tensor<8xui32>)" in text
+
+
+def test_metrics_needs_no_monitor():
+    params = {"w": jnp.ones((2, 2)), "b": jnp.ones(2)}
+    adamw, muon = ot.adamw(0.5), ot.muon(0.5, fallback=ot.adam(0.25))
+    for tx, expected in [
+        (adamw, {"step": 5}),
+        (ot.accumulate(adamw, 2), {"step": 2}),
+        (ot.compensated(ot.accumulate(ot.accumulate(adamw, 2), 2)), {"step": 1}),
+        (optax.chain(ot.first_moment(0.5), adamw), {"step": 5}),
+        (ot.averaged(muon, 0.5), {"step": 5, "fallback_learning_rate": 0.25}),
+    ]:
+        assert figures(tx, params, params, 5) == expected | {"learning_rate": 0.5}
+    assert figures(ot.first_moment(0.5), params, params, 5) == {"step": 5}
 
 
 @pytest.mark.parametrize(
@@ -67,7 +89,7 @@ def test_the_rate(standard_promotion, tx, rate):
 
 def test_bad_input():
     w, tx = jnp.ones(2), ot.monitored(ot.sgd(0.1))
-    for other in (ot.sgd(0.1), optax.chain(tx, tx)):
+    for other in (optax.sgd(0.1), optax.chain(tx, tx)):
         with pytest.raises(ValueError, match="Wrap the whole optimizer in monitored"):
             ot.metrics(other.init(w))
     with pytest.raises(ValueError, match="needs the parameters"):

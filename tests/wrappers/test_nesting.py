@@ -1,7 +1,9 @@
-"""The wrappers together."""
+"""The wrappers together, in any order."""
 
+import collections
 import functools
 import itertools
+import random
 
 import chex
 import jax
@@ -11,25 +13,25 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import FULL, HOST, normal, run, stepper
+from tests.helpers import FULL, HOST, apply, normal, run, stepper
 
-WRAPPERS = {
-    "accumulate": lambda tx: ot.accumulate(tx, 2),
-    "monitored": ot.monitored,
-    "compensated": ot.compensated,
-    "averaged": lambda tx: ot.averaged(tx, 0.5),
-    "grouped": lambda tx: ot.grouped(
-        tx, rates={"a": 0.3}, frozen="c", starts={"b": 2}, max_norm=1.0
-    ),
-}
 PARAMS = {name: normal(i, 3, dtype=jnp.bfloat16) for i, name in enumerate("abc")}
 GRADS = {name: normal(i + 3, 3) for i, name in enumerate("abc")}
-# The pairs, outer first, that give another run or other figures.
-WRONG = {
-    *(("grouped", inner) for inner in ("accumulate", "monitored", "compensated", "averaged")),
-    *((outer, "accumulate") for outer in ("monitored", "averaged")),
+WRAPPERS = {
+    "for_nnx": ot.for_nnx,
+    "placed": lambda tx: ot.placed(tx, PARAMS),
+    "accumulate": lambda tx: ot.accumulate(tx, lambda step: 2 + step // 4),
+    "guarded": lambda tx: ot.guarded(tx, max_norm=1.5, loss_scale=8),
+    "monitored": lambda tx: ot.monitored(tx, per_leaf=True),
+    "compensated": ot.compensated,
+    "averaged": lambda tx: ot.averaged(tx, lambda step: 0.5 + step / 20),
+    "grouped": lambda tx: ot.grouped(tx, rates={"a": lambda step: 0.3 + step}, frozen="c"),
+    "late": lambda tx: ot.grouped(
+        tx, rates={"a": lambda step: 0.3 + step}, frozen="c", starts={"b": 2}
+    ),
+    "stochastic": ot.stochastically_rounded,
 }
-ORDERS = list(itertools.permutations(WRAPPERS))
+CALLS, BAD_GRADIENT, BAD_LOSS = 21, 3, 8
 
 
 def nest(order, tx=None):
@@ -37,35 +39,205 @@ def nest(order, tx=None):
     return functools.reduce(lambda tx, name: WRAPPERS[name](tx), order[::-1], inner)
 
 
-def is_right(order):
-    return WRONG.isdisjoint(itertools.combinations(order, 2))
+def orders(names, quick, full):
+    """The order given, its reverse, and some others, without those that `starts` rules out."""
+    shuffled = (random.Random(seed).sample(names, len(names)) for seed in itertools.count())
+    every = itertools.chain([names, names[::-1]], shuffled)
+    if "late" in names:
+        every = (x for x in every if not {"guarded", "accumulate"} & {*x[x.index("late") :]})
+    return [
+        pytest.param(order, id="-".join(order), marks=[] if number < quick else FULL)
+        for number, order in enumerate(itertools.islice(every, full))
+    ]
 
 
-def test_exactly_the_wrong_orders_are_flagged():
-    for order in ORDERS:
-        assert is_right(order) == (not ot.explain(nest(order), PARAMS).warnings), order
+def gradient(call, xp):
+    factor = xp.where(call == BAD_GRADIENT, xp.nan, 1 + call % 3)
+    return {name: factor * xp.asarray(g) for name, g in GRADS.items()}
 
 
-@pytest.mark.parametrize("order", list(filter(is_right, ORDERS)), ids="-".join)
-def test_every_other_order_follows_a_float64_loop(order):
-    moved, state, _ = run(nest(order), PARAMS, GRADS, 41)
-    exact, grads = ({n: np.asarray(x, float) for n, x in t.items()} for t in (PARAMS, GRADS))
+def train(tx):
+    """The parameters and the state after `CALLS` calls, and the metrics after each."""
+
+    def body(carry, call):
+        params, state = carry
+        scale = ot.metrics(state).get("loss_scale", 1.0)
+        loss = jnp.where(call == BAD_LOSS, jnp.nan, 1.0)
+        updates, state = tx.update(
+            optax.tree.scale(scale, gradient(call, jnp)), state, params, value=loss
+        )
+        return (apply(params, updates), state), ot.metrics(state)
+
+    return jax.lax.scan(body, (PARAMS, tx.init(PARAMS)), jnp.arange(CALLS))
+
+
+def reference(start):
+    """The same run in float64: the parameters, their average, and the last metrics."""
+    exact = {name: np.asarray(x, float) for name, x in PARAMS.items()}
     trace, total, weight = {"a": 0, "b": 0}, dict.fromkeys(exact, 0), 0
-    for t in range(20):
-        moving = "ab" if t >= 2 else "a"
-        norm = np.linalg.norm([grads[name] for name in moving])
+    call, taken, skipped = 0, 0, 0
+    while call + (size := 2 + (taken + skipped) // 4) <= CALLS:
+        batch, call = range(call, call + size), call + size
+        if BAD_GRADIENT in batch or BAD_LOSS in batch:
+            skipped += 1
+            continue
+        moving = "ab" if taken >= start else "a"
+        mean = {name: np.mean([gradient(c, np)[name] for c in batch], 0) for name in moving}
+        norm, steps = np.linalg.norm([*mean.values()]), []
         for name in moving:
-            trace[name] = 0.5 * trace[name] + grads[name] / max(norm, 1)
-            exact[name] = exact[name] - 0.01 * {"a": 0.3, "b": 1}[name] * trace[name]
-        total, weight = {n: 0.5 * total[n] + exact[n] for n in exact}, 0.5 * weight + 1
-    kept = optax.tree.get(state, "compensation")
+            trace[name] = 0.5 * trace[name] + mean[name] * min(1.5 / norm, 1)
+            steps.append(-0.01 * {"a": 0.3 + taken, "b": 1}[name] * trace[name])
+            exact[name] = exact[name] + steps[-1]
+        decay, taken = 0.5 + taken / 20, taken + 1
+        total = {name: decay * total[name] + (1 - decay) * exact[name] for name in exact}
+        weight = decay * weight + 1 - decay
+    metrics = {"step": taken, "skipped_steps": skipped, "loss_scale": 4, "gradient_norm": norm}
+    metrics |= {"update_norm": np.linalg.norm(steps), "update_rms/b": np.mean(steps[1] ** 2) ** 0.5}
+    return exact, {name: x / weight for name, x in total.items()}, metrics
+
+
+EIGHT = list(WRAPPERS)[:8]
+
+
+@pytest.mark.parametrize("order", orders(EIGHT, 4, 24) + orders([*EIGHT[:7], "late"], 3, 12))
+def test_any_order_follows_a_float64_loop(standard_promotion, order):
+    (params, state), metrics = train(nest(order))
+    exact, average, last = reference(start=2 * ("late" in order))
+    trees = [tree for _, tree in optax.tree.get_all_with_path(state, "compensation")]
+    kept = {name: x for tree in trees for name, x in tree.items() if isinstance(x, jax.Array)}
     for name in "ab":
-        np.testing.assert_allclose(np.float32(moved[name]) + kept[name], exact[name], atol=1e-6)
-        mean = np.float32(ot.averaged_params(state, moved)[name])
-        np.testing.assert_allclose(mean, total[name] / weight, rtol=2**-7)
-    np.testing.assert_array_equal(moved["c"], PARAMS["c"])
-    assert ot.metrics(state)["step"] == 20
-    assert ot.metrics(state)["gradient_norm"] == pytest.approx(norm, rel=1e-6)
+        np.testing.assert_allclose(np.float32(params[name]) + kept[name], exact[name], atol=1e-6)
+        mean = np.float32(ot.averaged_params(state, params)[name])
+        np.testing.assert_allclose(mean, average[name], rtol=2**-7)
+    np.testing.assert_array_equal(params["c"], PARAMS["c"])
+    assert {key: float(metrics[key][-1]) for key in last} == pytest.approx(last, rel=1e-5)
+    assert not ot.explain(nest(order), PARAMS).warnings
+
+
+@functools.cache
+def in_the_first_order(names):
+    (params, _), metrics = train(nest(names))
+    return params, metrics
+
+
+FIVE = ["accumulate", "guarded", "monitored", "averaged", "grouped"]
+
+
+@pytest.mark.parametrize(
+    "order", orders(FIVE, 3, 12)[1:] + orders([*FIVE, "stochastic"], 2, 12)[1:]
+)
+def test_any_order_draws_the_same_bits_and_has_the_same_metrics(standard_promotion, order):
+    (params, _), metrics = train(nest(order))
+    expected = in_the_first_order(tuple(sorted(order, key=list(WRAPPERS).index)))
+    chex.assert_trees_all_equal(params, expected[0])
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), metrics, expected[1])
+
+
+def steps_of(tx, gradients, params=None):
+    params = jnp.zeros(()) if params is None else params
+    state, steps = tx.init(params), []
+    for grads in gradients:
+        updates, state = tx.update(jax.tree.map(jnp.float32, grads), state, params)
+        steps.append(jax.tree.map(float, updates))
+    return steps, state
+
+
+def test_a_guard_around_accumulate_clips_the_mean():
+    assert steps_of(ot.guarded(ot.accumulate(ot.sgd(1.0), 2), max_norm=1), [10, -2])[0] == [0, -1]
+
+
+def test_frozen_leaves_behind_a_chain_stay_out_of_the_norm(standard_promotion):
+    inner = optax.chain(optax.clip_by_global_norm(9), ot.grouped(ot.sgd(1.0), frozen="f"))
+    grads = [{"w": 3, "f": 4}, {"w": 3, "f": np.nan}]
+    steps, state = steps_of(
+        ot.guarded(inner, max_norm=1), grads, dict.fromkeys("wf", jnp.zeros(()))
+    )
+    assert steps == [{"w": -1, "f": 0}] * 2
+    assert ot.metrics(state)["gradient_norm"] == 3
+
+
+def test_a_guard_knows_the_starts_of_a_second_grouped():
+    inner = ot.grouped(ot.grouped(ot.sgd(1.0), starts={"b": 1}), rates={"a": 2.0})
+    grads = [{"a": 3, "b": np.nan}, {"a": 3, "b": 4}]
+    steps, _ = steps_of(ot.guarded(inner, max_norm=1), grads, dict.fromkeys("ab", jnp.zeros(())))
+    assert steps == [{"a": -2, "b": 0}, pytest.approx({"a": -1.2, "b": -0.8})]
+
+
+def behind_a_chain(name):
+    return optax.chain(optax.identity(), nest([name]))
+
+
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (nest(["late", "monitored", "guarded"]), r"guarded\(grouped\(tx, starts="),
+        (nest(["late", "accumulate"]), r"accumulate\(grouped\(tx, starts="),
+        (nest(["late"], optax.apply_if_finite(ot.sgd(1.0), 5)), "guarded around grouped"),
+        (nest(["late"], behind_a_chain("guarded")), "guarded around grouped"),
+        (nest(["guarded"], behind_a_chain("late")), "Put that stage inside grouped"),
+        (nest(["grouped"], behind_a_chain("compensated")), "would follow its rounding"),
+        (nest(["monitored"], behind_a_chain("accumulate")), "monitored would act on micro"),
+        *(
+            (nest([name], optax.MultiSteps(ot.sgd(0.1), 2)), f"{name} would act on micro")
+            for name in ("averaged", "guarded", "grouped")
+        ),
+    ],
+)
+def test_what_cannot_be_right_is_refused_but_still_gives_its_state(standard_promotion, tx, message):
+    state = ot.abstract_state(tx, PARAMS)
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(tx.update, GRADS, state, PARAMS)
+
+
+def test_what_does_not_count_steps_may_be_around_optaxs_accumulator(standard_promotion):
+    tx = ot.guarded(ot.grouped(optax.MultiSteps(ot.sgd(1.0), 2), rates={"*": 2.0}))
+    assert steps_of(tx, [1, np.nan, 3])[0] == [0, 0, -4]
+
+
+@pytest.mark.parametrize("inner", [ot.adamw(0.1), optax.adamw(0.1), optax.contrib.muon(0.1)])
+@pytest.mark.parametrize("order", [[*EIGHT[:7], "late"], EIGHT[::-1]], ids=["late", "reversed"])
+def test_the_optimizer_is_traced_once_for_each_group_and_never_initialized(
+    standard_promotion, inner, order
+):
+    calls = collections.Counter()
+
+    def counted(name):
+        def call(*arguments, **extra):
+            calls[name] += 1
+            return getattr(inner, name)(*arguments, **extra)
+
+        return call
+
+    tx = nest(order, optax.GradientTransformationExtraArgs(counted("init"), counted("update")))
+    state = tx.init(PARAMS)
+    calls.clear()
+    jax.eval_shape(tx.update, GRADS, state, PARAMS)
+    assert calls == {"update": 1 + ("late" in order)}
+
+
+@pytest.mark.parametrize("inner", [ot.adamw(0.1), ot.muon(0.1), ot.soap(0.1)])
+def test_a_gpu_gets_no_more_branches_than_the_optimizer_has(inner):
+    params = {"w": jnp.ones((4, 8), jnp.bfloat16), "b": jnp.ones(8)}
+
+    def branches(tx):
+        traced = jax.jit(tx.update).trace(params, tx.init(params), params, value=1.0)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return text.count("stablehlo.case") + text.count("stablehlo.while")
+
+    tx = ot.averaged(ot.monitored(inner, per_leaf=True), 0.9)
+    assert branches(ot.guarded(tx, max_norm=1.0, spikes=6, loss_scale=8)) == branches(inner)
+    assert branches(ot.accumulate(inner, 2)) > branches(inner)
+
+
+def test_a_description_travels_on_a_transformation_and_not_through_replace():
+    tx = ot.accumulate(ot.sgd(1.0), 2)
+    assert isinstance(tx, optax.GradientTransformationExtraArgs)
+    assert optax.with_extra_args_support(tx) is tx
+
+    def negated(updates, state, params=None, **extra):
+        return tx.update(-updates, state, params, **extra)
+
+    assert steps_of(ot.guarded(tx._replace(update=negated)), [1, 3])[0] == [0, 2]
 
 
 @pytest.mark.parametrize("inner", [ot.adamw(0.1), ot.muon(0.1), optax.adamw(0.1)])
@@ -100,30 +272,8 @@ def test_what_hides_the_frozen_leaves_is_flagged(standard_promotion, wrapper):
     ]:
         size, (warning,) = explain(inner)
         assert size == 12
-        assert f"{wrapper} keeps buffers for params['c']" in warning
+        assert "for params['c']" in warning
         assert words in warning
-
-
-def test_a_grouped_that_only_freezes_may_go_outside():
-    tx = ot.grouped(nest(list(WRAPPERS)[:-1]), frozen="c")
-    assert not ot.explain(tx, PARAMS).warnings
-    usual = nest(list(WRAPPERS)[:-1], ot.grouped(ot.sgd(0.01, 0.5), frozen="c"))
-    chex.assert_trees_all_equal(run(tx, PARAMS, GRADS, 9)[0], run(usual, PARAMS, GRADS, 9)[0])
-
-
-def test_optaxs_accumulator_is_flagged_as_ours_is(standard_promotion):
-    tx = ot.averaged(optax.MultiSteps(ot.sgd(0.1), 2), 0.9)
-    assert "moves at every call" in ot.explain(tx, GRADS).warnings[0]
-
-
-@pytest.mark.parametrize("name", WRAPPERS)
-def test_a_guard_goes_inside_accumulate_and_around_the_others(name):
-    def warnings(tx):
-        return [line for line in ot.explain(tx, GRADS).warnings if "guarded" in line]
-
-    outside, inside = ot.guarded(nest([name])), nest([name], ot.guarded(ot.sgd(0.1)))
-    assert bool(warnings(outside)) == (name == "accumulate")
-    assert bool(warnings(inside)) == (name not in ("accumulate", "compensated"))
 
 
 def long_run(*, guard=True, per_leaf=True, host=True):

@@ -17,11 +17,14 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 SHAPES = shapes({"w": (64, 128), "u": (6, 128), "bias": (128,), "odd": (3,)})
+MATRICES = ot.find_matrices(SHAPES)
 OPTIMIZERS = {
     "int8": ot.adamw(0.1, mu_dtype=jnp.int8, nu_dtype=jnp.int8),
-    "muon": ot.guarded(ot.monitored(ot.normuon(0.1), per_leaf=True), max_norm=1.0, spikes=6),
+    "muon": ot.guarded(
+        ot.monitored(ot.normuon(0.1, matrices=MATRICES), per_leaf=True), max_norm=1.0, spikes=6
+    ),
     "Optax": optax.adamw(0.1),
-    "soap": ot.soap(0.1),
+    "soap": ot.soap(0.1, matrices=MATRICES),
     "adafactor": ot.adafactor(0.1, min_dim_size_to_factor=4),
     "Optax's adafactor": optax.adafactor(0.1, min_dim_size_to_factor=4),
     "Optax's muon": optax.contrib.muon(0.1),
@@ -202,8 +205,20 @@ def test_bad_input():
             "mixed|0.10.2",
         ),
         (lambda: ot.placed(tx, params).init(params["w"]), "Give placed the tree"),
-        (lambda: ot.grouped(ot.placed(tx, params), frozen="w").init(params), "around the other"),
         (lambda: jax.jit(lambda p: ot.placed(tx, p).init(p))(params), "outside jit"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_a_wrapper_around_placed_has_its_buffers_placed_too(kind):
+    params = on(line(kind))
+
+    def around(tx):
+        return ot.accumulate(ot.accumulate(ot.grouped(tx, frozen="u"), 1), 2)
+
+    tx = around(ot.placed(ot.adam(0.1), params, shard_over="x"))
+    first = tx.init(params)
+    assert_placed_alike(first, ot.placed(around(ot.adam(0.1)), params, shard_over="x").init(params))
+    assert_placed_alike(jax.jit(stepper(tx))(params, first, params), (params, first))

@@ -32,14 +32,12 @@ def test_matching_is_a_mask_for_us_and_for_optax(standard_promotion):
 def test_layer_decay_counts_from_the_last_layer():
     table = ot.layer_decay(MODEL, 0.5, "encoder/layer_*")
     by_layer = {9: 0.125, 10: 0.25, 11: 0.5}
-    assert table == {"embed/table": 0.0625} | {
+    assert table == {"embed/table": 0.0625, "embed/norm": 0.0625} | {
         f"encoder/layer_{i}/{leaf}": factor
         for i, factor in by_layer.items()
         for leaf in ("kernel", "norm_2")
     }
-    assert (
-        ot.layer_decay(MODEL, 0.5, "encoder/layer_*", embeddings="embed/*")["embed/norm"] == 0.0625
-    )
+    assert "embed/norm" not in ot.layer_decay(MODEL, 0.5, "encoder/layer_*", embeddings="*table")
     assert "embed/table" not in ot.layer_decay(MODEL, 0.5, "encoder/layer_*", embeddings=())
 
 
@@ -81,3 +79,28 @@ def test_bad_input(call, message):
 def test_a_head_that_is_named_like_a_table_stays_at_1():
     params = shapes({"embed_in.weight": (9, 4), "layers.0.w": (4, 4), "embed_out.weight": (9, 4)})
     assert ot.layer_decay(params, 0.5, "layers.*") == {"embed_in.weight": 0.25, "layers.0.w": 0.5}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["patch_embed.proj.weight", "bert.embeddings.LayerNorm.bias", "PatchEmbed_0/Conv_0/kernel"],
+)
+def test_all_of_an_embedding_module_gets_the_embeddings_factor(name):
+    others = ["blocks.0.w", "blocks.1.w", "norm.weight", "embed_out.weight", "cls.predictions.bias"]
+    params = dict.fromkeys([name, *others], jnp.ones(2))
+    assert ot.layer_decay(params, 0.5, "blocks.*") == {name: 0.125, others[0]: 0.25, others[1]: 0.5}
+
+
+@pytest.mark.parametrize(
+    "layers", [["stage_0/block_*", "stage_1/block_*"], "stage_?/block_*", "stage_*/block_*"]
+)
+def test_numbers_that_restart_in_each_stage_are_refused(layers):
+    params = {f"stage_{s}": {f"block_{b}": 0.0 for b in range(2)} for s in range(2)}
+    with pytest.raises(ValueError, match="restart in each stage"):
+        ot.layer_decay(params, 0.5, layers)
+
+
+def test_two_towers_may_share_their_numbers():
+    params = {tower: {"layer_0": 0.0, "layer_1": 0.0} for tower in ("image", "text")}
+    table = ot.layer_decay(params, 0.5, ["image/layer_*", "text/layer_*"])
+    assert list(table.values()) == [0.25, 0.5, 0.25, 0.5]

@@ -72,7 +72,7 @@ class System:
         aligned = leaves.align(updates, params, saved)
         for leaf in aligned.leaves:
             for name in saved if leaf.update is not None else ():
-                leaves.check_buffer(leaf, name, leaf.update.shape)
+                leaves.check_stored(leaf.name, name, leaf.buffers[name], leaf.update.shape)
         self._method, self.updates = method, aligned.tree(leaf.update for leaf in aligned.leaves)
         self.space = Subspace(self.updates)
         if self.space.size:

@@ -14,7 +14,7 @@ from optim_transforms._blocks.weight_decay import add_decayed_weights
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
-from optim_transforms._optimizers.adam import scale_by_adam
+from optim_transforms._optimizers.adam import default_fallback, scale_by_adam
 from optim_transforms._optimizers.muon.coefficients import checked
 from optim_transforms._optimizers.muon.hold_idle import chain_holding_idle
 from optim_transforms._optimizers.muon.orthogonalize import orthogonalize_routed
@@ -288,8 +288,5 @@ def _fallback(
 ) -> AnyTransformation:
     if given is not None:
         return checked_fallback(given)
-    # Blocks, not `adam`: with a second OptimizerState, `optax.tree.get` would find two counts.
-    return optax.chain(
-        scale_by_adam(0.9, 0.95, mu_dtype=mu_dtype, nu_dtype=nu_dtype),
-        scale_by_rate(setting("learning_rate", learning_rate)),
-    )
+    direction = scale_by_adam(0.9, 0.95, mu_dtype=mu_dtype, nu_dtype=nu_dtype)
+    return default_fallback(direction, setting("learning_rate", learning_rate))

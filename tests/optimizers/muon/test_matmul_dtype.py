@@ -149,7 +149,7 @@ def test_the_usual_tables_suit_float16_and_restart_where_they_must():
 
 def test_a_half_precision_leaf_gets_an_update_of_its_dtype():
     g = normal(0, 8, 16, dtype=jnp.bfloat16)
-    update = first_update(ot.muon(1.0, matmul_dtype=jnp.float16), g, g)
+    update = first_update(ot.muon(1.0, matmul_dtype=jnp.float16), 0 * g, g)
     assert update.dtype == g.dtype
     assert relative_error(update, -0.8 * ref.newton_schulz(np.asarray(g, np.float64))) < 0.01
 

@@ -1,5 +1,6 @@
 """Says where a state lives: split over a mesh axis, or in host memory."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,46 +9,42 @@ import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optim_transforms import _xla
 from optim_transforms._core import checks, paths
-from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
+from optim_transforms._core.types import PyTree, Transformation
 from optim_transforms._engine import protocol, sharding
 from optim_transforms._inspect.abstract_state import compile_init
 from optim_transforms._inspect.state_tree import named_arrays
 
 
-def placed(
-    tx: AnyTransformation,
-    params: PyTree,
-    *,
-    shard_over: str | None = None,
-    memory_kind: str | None = None,
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The arguments of `placed`, with shapes for the parameters."""
+
+    params: PyTree
+    shard_over: str | None
+    memory_kind: str | None
+
+    def around(self, inner: Transformation) -> Transformation:
+        """`inner`, with its state in place."""
+        return _placed(inner, self.params, self.shard_over, self.memory_kind)
+
+
+def shapes_of(params: PyTree) -> PyTree:
+    """`params` with a shape for each array, so that a wrapper does not keep the arrays alive."""
+
+    def shape(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
+            return leaf
+        where = leaf.sharding if leaf.committed else None
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
+
+    return jax.tree.map(shape, protocol.read_refs(params))
+
+
+def _placed(
+    inner: Transformation, params: PyTree, shard_over: str | None, memory_kind: str | None
 ) -> Transformation:
-    """Shards the state of `tx` over a mesh axis, as ZeRO-1 does, or offloads it to the host.
-
-    The state has the structure that `tx` gives it, and the numbers are those of `tx`. Only buffers
-    move: counters and metrics stay replicated on the devices. Updates come back sharded like their
-    parameters. To restore such a state, give Orbax `abstract_state` as the target.
-
-    Args:
-        tx: Any transformation. Put this wrapper around all others but `for_nnx`.
-        params: The parameters, or a `jax.ShapeDtypeStruct` with a sharding for each.
-        shard_over: The name of a mesh axis. Each buffer is also split along it, on an axis that it
-            divides. One that has no such axis, or is split along it already, stays as it is.
-        memory_kind: `"pinned_host"` keeps the buffers in host memory between steps.
-
-    Examples:
-        >>> mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
-        >>> w = jnp.ones(64, device=jax.NamedSharding(mesh, jax.P()))
-        >>> state = ot.placed(ot.adam(1e-3), w, shard_over="data").init(w)
-        >>> print(*optax.tree.get(state, "mu").sharding.spec)
-        data
-    """
-    checks.transformation("tx", tx)
-    checks.choice("memory_kind", memory_kind, (None, "device", "pinned_host"))
-    if memory_kind == "pinned_host" and not _xla.CAN_OFFLOAD:
-        raise ValueError(f"Offloading needs JAX 0.10.2 or newer, got {jax.__version__}")
-    inner, usual = optax.with_extra_args_support(tx), compile_init(tx, params)
+    usual = compile_init(inner, params)
     mesh = next((s.mesh for s in usual.params.values() if isinstance(s, NamedSharding)), None)
     if shard_over is not None and mesh is None:
         raise ValueError(
@@ -74,7 +71,7 @@ def placed(
         if list(map(jax.numpy.shape, arrays)) != [array.shape for array in usual.arrays]:
             raise ValueError(
                 "The state is not that of the params that placed was given. Give placed the tree "
-                "that init gets, and put it around the other wrappers."
+                "that init gets, and put it around any chain or partition."
             )
         return jax.tree.unflatten(structure, map(sharding.put, arrays, shardings))
 

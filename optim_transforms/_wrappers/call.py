@@ -1,0 +1,181 @@
+"""One call of `update`, lined up once: which leaves train, and in which dtypes they travel."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optim_transforms._core import dtypes, freezing, nesting, paths
+from optim_transforms._core.types import Arrays, PyTree
+from optim_transforms._engine import leaves, sharding
+from optim_transforms._engine.leaves import Aligned, Leaf
+from optim_transforms._wrappers.core import Core
+from optim_transforms._wrappers.description import Description, States
+from optim_transforms._wrappers.groups import Group
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The trees that `update` got.
+
+    Attributes:
+        aligned: The gradients and the parameters, leaf by leaf.
+        params: The parameters, or `None`.
+        model: The parameters, or else the gradients.
+        groups: Those of `grouped`, or one with every leaf.
+        core: What is known of the optimizer inside.
+        trained: The leaves that are floating point, of 16 bits or more, and not frozen.
+        halves: The half-precision parameters that are widened for the optimizer, and rounded here.
+        input_types: The dtype in which the optimizer needs a gradient, if not in at least float32.
+        output_types: The dtype of a leaf's update, unless it stays as the optimizer gives it.
+    """
+
+    aligned: Aligned
+    params: PyTree
+    model: PyTree
+    groups: list[Group]
+    core: Core
+    trained: dict[str, Leaf]
+    halves: Arrays
+    input_types: dict[str, np.dtype]
+    output_types: dict[str, np.dtype]
+
+    @classmethod
+    def of(
+        cls, description: Description, states: States, updates: PyTree, params: PyTree
+    ) -> "Call":
+        """Lines up the arguments of `update`."""
+        for slot, name in _NEED_PARAMS.items():
+            if slot in description.order:
+                leaves.require_params(params, name)
+        aligned = leaves.align(_with_a_none_for_each_leaf(updates, params), params)
+        model = updates if params is None else params
+        if description.groups is None:
+            groups = [Group(start=0, present={leaf.name for leaf in aligned.leaves}, factors={})]
+        else:
+            groups = description.groups.of_step(states.of("groups"), model)
+        core = Core.of(states.cores)
+        trained = _trained(aligned, groups, states)
+        halves = _halves(description, core, groups, trained)
+
+        # Optax alone gets the user's gradients and gives its own dtypes, if nothing changes them.
+        is_touched = _changes_numbers(description)
+        is_narrow = core.has_half_buffers or not (core.holds_ours or is_touched)
+        input_types = {}
+        if is_narrow and not (description.accumulation or description.rounding):
+            input_types = {
+                name: leaves.output_dtype(leaf if is_touched else leaf._replace(param=None))
+                for name, leaf in trained.items()
+            }
+        is_cast = core.has_optimizer or (is_touched and not core.holds_ours)
+        output_types = {
+            name: leaves.output_dtype(leaf)
+            for name, leaf in trained.items()
+            if is_cast or name in halves
+        }
+        return cls(
+            aligned=aligned,
+            params=params,
+            model=model,
+            groups=groups,
+            core=core,
+            trained=trained,
+            halves=halves,
+            input_types=input_types,
+            output_types=output_types,
+        )
+
+    @property
+    def gradients(self) -> Arrays:
+        """Those of the trained leaves that have one, in at least float32."""
+        return {name: x.update for name, x in self.trained.items() if x.update is not None}
+
+    def inputs(self, gradients: Arrays) -> PyTree:
+        """The tree for the optimizer, with these gradients in place of the user's."""
+
+        def of_leaf(leaf: Leaf) -> Any:
+            if leaf.name not in gradients:
+                return leaf.gradient
+            gradient = gradients[leaf.name]
+            return dtypes.as_array(gradient, self.input_types.get(leaf.name, gradient.dtype))
+
+        return self.aligned.tree(map(of_leaf, self.aligned.leaves))
+
+    def cast(self, updates: Arrays) -> Arrays:
+        """`updates` in the dtypes in which they are returned."""
+        types = self.output_types
+        return {name: dtypes.as_array(x, types.get(name, x.dtype)) for name, x in updates.items()}
+
+    def outputs(self, updates: Arrays) -> PyTree:
+        """The tree that `update` returns: these updates, and zeros for the other leaves."""
+        updates = self.cast({name: x for name, x in updates.items() if name in self.trained})
+
+        def of_leaf(leaf: Leaf) -> Any:
+            if leaf.name not in updates:
+                return leaves.zero_update(leaf)
+            return sharding.like(updates[leaf.name], _like(leaf))
+
+        return self.aligned.tree(map(of_leaf, self.aligned.leaves))
+
+
+_NEED_PARAMS = {"average": "averaged", "monitor": "monitored", "rounding": "A rounding wrapper"}
+
+
+def _like(leaf: Leaf) -> Any:
+    return leaf.gradient if leaf.param is None else leaf.param
+
+
+def _with_a_none_for_each_leaf(updates: PyTree, params: PyTree) -> PyTree:
+    """One `None` among the gradients may stand for a whole subtree."""
+    if params is None:
+        return updates
+    aligned = leaves.align(updates, params)
+    return aligned.tree(
+        jax.tree.map(lambda _: None, leaf.param) if leaf.gradient is None else leaf.gradient
+        for leaf in aligned.leaves
+    )
+
+
+def _trained(aligned: Aligned, groups: list[Group], states: States) -> dict[str, Leaf]:
+    named = {leaf.name: _like(leaf) for leaf in aligned.leaves}
+    moving: set[str] = set()
+    for group, state in zip(groups, states.cores, strict=True):
+        moving |= group.present - freezing.frozen_leaves(state, named)
+
+    def trains(leaf: Leaf) -> bool:
+        # Without parameters, only an accumulator's sum can tell that a `None` stands for an array.
+        is_unknown = not aligned.has_params and leaf.gradient is None
+        is_floating = leaf.update is not None or dtypes.is_floating(leaf.param) or is_unknown
+        return is_floating and leaf.name in moving and not dtypes.is_tiny(leaf.param)
+
+    return {leaf.name: leaf for leaf in aligned.leaves if trains(leaf)}
+
+
+def _changes_numbers(description: Description) -> bool:
+    guard = description.guard
+    groups = description.groups
+    is_scaled = guard is not None and (guard.max_norm or guard.loss_scale is not None)
+    has_factors = groups is not None and (groups.max_norm or groups.rates)
+    return bool(description.accumulation or description.rounding or is_scaled or has_factors)
+
+
+def _halves(
+    description: Description, core: Core, groups: list[Group], trained: dict[str, Leaf]
+) -> Arrays:
+    """An optimizer of ours does not round a widened parameter, so the step can be rounded last."""
+    halves = {name: jnp.asarray(x.param) for name, x in trained.items() if dtypes.is_half(x.param)}
+    if description.rounding:
+        return halves
+    scaled = [name for group in groups for name in halves if group.factors.get(name)]
+    if core.holding(nesting.ROUNDERS):
+        if scaled:
+            raise ValueError(
+                f"The factor of {paths.label(scaled[0])} would follow its rounding, since another "
+                "stage lies between grouped and the rounding wrapper. Put that wrapper outside."
+            )
+        return {}
+    # Optax's branches may not take float32 parameters beside half-precision buffers.
+    is_needed = scaled or description.monitor or not core.has_half_buffers
+    return halves if core.has_optimizer and is_needed else {}
