@@ -12,6 +12,7 @@ from optim_transforms._core.types import AnyTransformation, PyTree, Transformati
 from optim_transforms._engine import introspection, leaves, masks, protocol, signs
 from optim_transforms._engine.float32_chain import in_float32
 from optim_transforms._engine.optimizer import optimizer_with_rate_inside
+from optim_transforms._routing import tables
 from optim_transforms._routing.find_matrices import finder
 from optim_transforms._routing.tables import Finder, Routing
 
@@ -98,7 +99,14 @@ def matrix_optimizer(
         # A side does not see the other's leaves, and a mask is written for the whole model.
         return on_matrices(found, decay_for(masks.resolved(mask, params)))
 
-    sides = _route(finder(matrices, layout), block_for, fallback)
+    find = finder(matrices, layout)
+
+    def in_update(params: PyTree) -> Routing:
+        # A table with matrices gives another state, so `init` must still give this one.
+        tables.refuse_empty_trace(matrices)
+        return find.in_update(params)
+
+    sides = _route(find._replace(in_update=in_update), block_for, fallback)
     return optimizer_with_rate_inside(rate, sides)
 
 

@@ -46,7 +46,9 @@ def find_matrices(
         {'embedding': None, 'qkv': Matrix(inputs=(0,), outputs=(1,), blocks=3)}
     """
     _check(overrides, layout)
-    given = tables.given("matrices", overrides or {}, params)
+    # The caller asks for the names, so only a table that is still a trace is taken as whole.
+    settle = tables.given if isinstance(overrides, tables.Traced) else tables.overridden
+    given = settle("matrices", overrides or {}, params)
     read = _read(params, given, _reader(params, layout))
     return dict(_found(params, given | read))
 
@@ -65,7 +67,8 @@ def finder(overrides: Routing | None, layout: str | None = None, *, by_role: boo
 
     def in_update(params: PyTree) -> Found:
         # Another order of the patterns gives another state, so `init` must still give the old one.
-        patterns.refuse_shadowed("matrices", table, paths.every_name(params))
+        if not tables.is_whole(table, params):
+            patterns.refuse_shadowed("matrices", table, paths.every_name(params))
         given = tables.given("matrices", table, params)
         read = _read(params, given, _reader(params, layout, by_role=by_role))
         return _found(params, given | read)

@@ -2,23 +2,34 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from optim_transforms._core import paths
-from optim_transforms._routing.trace import views
-from optim_transforms._routing.trace.dataflow import Node, Operation, upstream
+from optim_transforms._routing.trace import primitives, products
+from optim_transforms._routing.trace.arrays import Arrays, is_blank
+from optim_transforms._routing.trace.dataflow import Operation, upstream
 from optim_transforms._routing.trace.follow import Kind, Use
+from optim_transforms._routing.trace.products import Product
+
+VECTOR = "a vector in a product"
 
 
-class Product(NamedTuple):
-    """A layer that multiplies by a leaf, with that leaf's axes."""
+class Layer(NamedTuple):
+    """A product whose weight is a leaf. It has the leaf's axes, or why not, or neither.
 
-    operation: Operation
-    weight: Node
-    inputs: frozenset[int]
-    outputs: frozenset[int]
-    separate: frozenset[int]
+    One with neither has a single input or output, or is a depthwise convolution.
+    """
+
+    use: Use
+    product: Product | None = None
+    fault: str | None = None
+
+    @property
+    def operation(self) -> Operation:
+        """The product itself."""
+        return self.use.operation
 
 
 @dataclasses.dataclass
@@ -26,90 +37,294 @@ class Record:
     """What a function does with one leaf.
 
     Attributes:
-        products: Those in which it is a matrix, in the order in which they run.
-        is_table: Whether rows are looked up in it.
+        layers: Those whose weight it is.
+        lookups: The operations that read its rows.
         unreadable: What else uses it, where that may be as a matrix.
         lesser: The reason for the fallback, if it is used in no such way.
+        is_input: Whether it goes into another leaf's layer, as a table of positions does.
+        is_differentiated: Whether a backward pass reads it.
     """
 
-    products: list[Product] = dataclasses.field(default_factory=list)
-    is_table: bool = False
+    layers: list[Layer] = dataclasses.field(default_factory=list)
+    lookups: list[Operation] = dataclasses.field(default_factory=list)
     unreadable: list[str] = dataclasses.field(default_factory=list)
     lesser: str | None = None
+    is_input: bool = False
+    is_differentiated: bool = False
 
 
 class Layers:
     """The operations that are layers, and a record for each leaf."""
 
-    def __init__(self, uses: Sequence[Use]) -> None:
-        self.operations: set[Operation] = set()
+    def __init__(self, arrays: Arrays, uses: Sequence[Use]) -> None:
+        self._arrays = arrays
         self.records: dict[str, Record] = collections.defaultdict(Record)
-        # The lookups that pick whole matrices, by their order.
-        self._picking: set[int] = set()
+        # For each leaf, the products that only prepare it for a later one.
+        self._replaced: dict[str, list[Layer]] = collections.defaultdict(list)
+        uses = sorted(_without_statistics(uses), key=lambda use: use.operation.order)
         by_product = collections.defaultdict(list)
         for use in uses:
             record = self.records[use.view.leaf]
-            record.lesser = record.lesser or "used only elementwise"
+            record.lesser = "used only elementwise"
+            record.is_differentiated |= use.kind is Kind.BACKWARD and _is_direct(use)
             if use.kind is Kind.PRODUCT:
                 by_product[use.operation].append(use)
-            elif use.kind is Kind.UNKNOWN:
-                record.unreadable.append(f"is used by {use.operation.name}")
-                if use.view.holds_matrix:
-                    self._add_layer(use)
-        for operation in sorted(by_product, key=lambda operation: operation.order):
-            self._read_product(by_product[operation])
+        for each in by_product.values():
+            self._read_product([use for use in each if _is_direct(use)])
         for record in self.records.values():
-            self._drop_power_iteration(record)
-        for use in uses:
-            if use.kind is Kind.LOOKUP and use.operation.order not in self._picking:
-                self.records[use.view.leaf].is_table = True
-                self.operations.add(use.operation)
-
-    def _add_layer(self, use: Use) -> None:
-        self.operations.add(use.operation)
-        self._picking.update(order for order, _ in use.view.picks)
-
-    def _drop_power_iteration(self, record: Record) -> None:
-        """Spectral normalization multiplies by a weight from both sides, only to rescale it."""
-        if len({product.inputs for product in record.products}) > 1:
-            feeding = upstream(product.weight for product in record.products)
-            helpers = {p.operation for p in record.products if p.operation.outputs[0] in feeding}
-            if layers := [p for p in record.products if p.operation not in helpers]:
-                record.products = layers
-                self.operations -= helpers
+            _drop_power_iteration(record)
+        self._read_indirect(by_product.values())
+        opaque = self._read_unknown(uses)
+        layers = [layer.use for record in self.records.values() for layer in record.layers]
+        self._read_lookups(uses, [*layers, *opaque])
+        lookups = [operation for record in self.records.values() for operation in record.lookups]
+        self.operations = {*lookups, *(use.operation for use in (*layers, *opaque))}
 
     def _read_product(self, uses: Sequence[Use]) -> None:
-        matrices: dict[Use, Product | None] = {}
+        """Finds the weight of a product among the views that have met no activation."""
+        matrices = []
         for use in uses:
-            product = _product(use)
-            if isinstance(product, str):
-                if not use.view.is_derived:
-                    self.operations.add(use.operation)
-                if not use.is_masked:
-                    self.records[use.view.leaf].lesser = product
+            if _is_matrix(use):
+                matrices.append(use)
             else:
-                matrices[use] = product
-        for use, product in matrices.items():
+                self._read_vector(use)
+        for use in matrices:
             record = self.records[use.view.leaf]
             rivals = [other for other in matrices if other.position != use.position]
+            same_side = [other for other in matrices if other.position == use.position]
             if rivals and _is_plainer(rivals, [use]):
                 continue
-            same_side = [other for other in matrices if other.position == use.position]
             if rivals and not _is_plainer(same_side, rivals):
-                record.unreadable.append(f"is multiplied by {paths.label(rivals[0].view.leaf)}")
-                continue
-            if use.view.is_mixed:
-                # Its rival may be a weight with one output. If there is none, nothing can tell.
-                if all(other.position == use.position or other.view.is_derived for other in uses):
-                    record.unreadable.append("is joined with an activation before a product")
-                continue
-            self._add_layer(use)
-            if product is None:
-                record.unreadable.append("is the input of a convolution")
-            elif shared := _shared_axes(product):
-                record.unreadable.append(f"is reshaped so that axis {min(shared)} has two roles")
+                fault = f"is multiplied by {paths.label(rivals[0].view.leaf)}"
+                record.layers.append(Layer(use, fault=fault))
             else:
-                record.products.append(product)
+                record.layers.append(_layer(use))
+
+    def _read_vector(self, use: Use) -> None:
+        record = self.records[use.view.leaf]
+        is_depthwise = products.is_depthwise(use.operation) and use.position == 1
+        if not use.is_masked:
+            record.lesser = "a depthwise convolution" if is_depthwise else VECTOR
+        if not use.view.is_derived and self._is_narrow_layer(use):
+            record.layers.append(Layer(use))
+
+    def _is_narrow_layer(self, use: Use) -> bool:
+        """Whether a vector is a layer, and no diagonal matrix, gain or weighting of losses."""
+        arrays = self._arrays
+        if use.is_masked and use.other not in arrays.activations:
+            return False
+        if use.operation.name == primitives.CONVOLUTION:
+            return use.position == 1
+        shape = use.operation.inputs[use.position].shape
+        summed, free, _ = products.positions(use.operation, use.position)
+        if min(math.prod(shape[at] for at in side) for side in (summed, free)) > 1:
+            return False
+        if not summed and not free:
+            return False
+        if use.other in arrays.learned and use.other not in arrays.data:
+            return False
+        if len(use.view.shape) > 1:
+            return True
+        return use.other not in arrays.one_hot and not arrays.may_be_losses(use.other)
+
+    def _read_indirect(self, by_product: Iterable[Sequence[Use]]) -> None:
+        """Reads the views that have been through a product, or have met an activation."""
+        weights = {
+            (layer.operation, layer.use.position)
+            for record in self.records.values()
+            for layer in record.layers
+        }
+        candidates = []
+        for uses in by_product:
+            for use in uses:
+                if _is_direct(use):
+                    continue
+                opposite = {other.view.leaf for other in uses if other.position != use.position}
+                if (use.operation, 1 - use.position) in weights or use.view.leaf in opposite:
+                    self.records[use.view.leaf].is_input |= not use.view.through
+                elif _is_in_place_of_a_weight(use):
+                    candidates.append(use)
+        for use in candidates:
+            record = self.records[use.view.leaf]
+            if use.view.is_turned:
+                self._read_turned(use)
+            elif use.view.through:
+                self._read_mixture(use)
+            elif use.other in self._arrays.activations and not record.is_input:
+                record.layers.append(
+                    Layer(use, fault="is joined with an activation before a product")
+                )
+
+    def _read_turned(self, use: Use) -> None:
+        """Reads h @ (R @ W), unless R is an input and R @ W a layer."""
+        arrays = self._arrays
+        first = self._first_layer(use)
+        product = use.product
+        if use.other not in arrays.activations:
+            return
+        if first is None:
+            self._refuse_factor(use)
+            return
+        before = first.use.product
+        is_reversed = before.inputs.isdisjoint(product.inputs)
+        if before.inputs & product.separate:
+            return
+        if is_reversed and before.outputs & product.separate and not _is_square(first.use):
+            return  # the keys of a fixed table of positions, head by head
+        factors = [operation.inputs[1 - position] for operation, position in use.view.through]
+        is_given = not arrays.given.isdisjoint(factors)
+        if not is_given and (use.other in arrays.given or arrays.data.isdisjoint(factors)):
+            self._replace(first, _layer(use))
+            return
+        if is_given and is_reversed:
+            return  # the keys of an input
+        preparing = {layer.operation for layers in self._replaced.values() for layer in layers}
+        if not arrays.share_an_input(factors, use.other, {*preparing, first.operation}):
+            fault = "is multiplied by an array that may be an input or a part of the weight"
+            self._replace(first, Layer(use, fault=fault))
+
+    def _refuse_factor(self, use: Use) -> None:
+        """Refuses A in h @ (tanh(A) @ B), which B has taken for its input."""
+        record = self.records[use.view.leaf]
+        if not (record.is_input or record.layers or use.is_masked or use.product.separate):
+            record.layers.append(Layer(use, fault="is multiplied by another parameter"))
+
+    def _read_mixture(self, use: Use) -> None:
+        """Reads a leaf that two products sum over in turn, one with gates and one with inputs."""
+        arrays = self._arrays
+        first = self._first_layer(use)
+        product = use.product
+        layers = self.records[use.view.leaf].layers
+        if first is None or first.product is None:
+            return
+        if not product.inputs | product.outputs <= first.product.outputs:
+            return
+        if arrays.are_gates(first.use.other):
+            self._replace(first, _layer(use))
+        elif use.other not in arrays.activations and use.other not in arrays.given:
+            return  # a fixed map of the layer's result
+        elif arrays.are_gates(use.other) and first in layers and not product.shared:
+            stack = first.product.with_stack(product.inputs)
+            layers[layers.index(first)] = first._replace(product=stack)
+        else:
+            fault = "is summed over by two products, either of which may mix a stack"
+            self._replace(first, Layer(use, fault=fault))
+
+    def _first_layer(self, use: Use) -> Layer | None:
+        """What was made of the first product that a view has been through."""
+        layers = [*self.records[use.view.leaf].layers, *self._replaced[use.view.leaf]]
+        first = use.view.through[0]
+        return next((x for x in layers if (x.operation, x.use.position) == first), None)
+
+    def _replace(self, first: Layer, layer: Layer) -> None:
+        """Takes `layer` for the true one, whose weight `first` has only prepared."""
+        name = layer.use.view.leaf
+        layers = self.records[name].layers
+        if first in layers:
+            layers.remove(first)
+            self._replaced[name].append(first)
+        layers.append(Layer(layer.use, fault=first.fault) if first.fault else layer)
+
+    def _read_unknown(self, uses: Sequence[Use]) -> list[Use]:
+        """Notes what cannot be read. Returns the unknown operations that may be layers."""
+        opaque = []
+        for use in uses:
+            record = self.records[use.view.leaf]
+            if use.kind is Kind.UNKNOWN and self._is_still_a_weight(use):
+                record.unreadable.append(f"is used by {use.operation.name}")
+                if use.view.holds_matrix:
+                    opaque.append(use)
+            elif use.kind is Kind.BACKWARD and self._runs_only_backward(record):
+                record.unreadable.append(
+                    "meets its input only in a backward pass, so trace the model and not the loss"
+                )
+        return opaque
+
+    def _is_still_a_weight(self, use: Use) -> bool:
+        if not use.view.through:
+            return True
+        arrays = self._arrays
+        operation, position = use.view.through[0]
+        factor = operation.inputs[1 - position]
+        if not use.view.is_turned:
+            return arrays.are_gates(factor)
+        return factor not in arrays.data or bool(arrays.given and factor not in arrays.given)
+
+    def _runs_only_backward(self, record: Record) -> bool:
+        inputs = [layer.use.other for layer in record.layers if layer.product]
+        return bool(inputs) and all(x not in self._arrays.data and is_blank(x) for x in inputs)
+
+    def _read_lookups(self, uses: Sequence[Use], weights: Sequence[Use]) -> None:
+        """Notes the lookups of rows. The others pick whole matrices for a layer."""
+        picking = {order for use in weights for order, _ in use.view.picks}
+        for use in uses:
+            is_lookup = use.kind is Kind.LOOKUP and _is_direct(use) and len(use.view.shape) > 1
+            if is_lookup and use.operation.order not in picking:
+                self.records[use.view.leaf].lookups.append(use.operation)
+        for record in self.records.values():
+            for layer in record.layers:
+                is_dot = layer.operation.name != primitives.CONVOLUTION
+                if is_dot and layer.use.other in self._arrays.one_hot and _is_direct(layer.use):
+                    record.lookups.append(layer.operation)
+
+
+def _without_statistics(uses: Sequence[Use]) -> list[Use]:
+    """A leaf that enters a product as it is has been summed elsewhere only for a norm or so."""
+
+    def distance(use: Use) -> int:
+        return 2 if use.operation.name == "reduce_sum" else int(use.view.is_reduced)
+
+    nearest: dict[str, int] = collections.defaultdict(lambda: 2)
+    for use in uses:
+        if use.kind is Kind.PRODUCT and _is_direct(use) and _is_matrix(use):
+            nearest[use.view.leaf] = min(nearest[use.view.leaf], distance(use))
+    return [use for use in uses if distance(use) <= nearest[use.view.leaf]]
+
+
+def _drop_power_iteration(record: Record) -> None:
+    """Spectral normalization multiplies by a weight from both sides, only to rescale it."""
+    if len({layer.product.inputs for layer in record.layers if layer.product}) > 1:
+        feeding = upstream(layer.operation.inputs[layer.use.position] for layer in record.layers)
+        layers = [layer for layer in record.layers if layer.operation.outputs[0] not in feeding]
+        record.layers = layers or record.layers
+
+
+def _is_direct(use: Use) -> bool:
+    return not use.view.through and not use.view.is_mixed
+
+
+def _is_convolved(use: Use) -> bool:
+    return use.operation.name == primitives.CONVOLUTION and use.position == 0
+
+
+def _is_matrix(use: Use) -> bool:
+    if _is_convolved(use):
+        return use.view.holds_matrix
+    return not products.is_depthwise(use.operation) and products.is_matrix(use.product, use.view)
+
+
+def _is_in_place_of_a_weight(use: Use) -> bool:
+    """Whether a view is a matrix with no free axis but its own. An activation has its tokens."""
+    if _is_convolved(use) or use.operation.name == "reduce_sum" or not _is_matrix(use):
+        return False
+    free = products.positions(use.operation, use.position).free
+    return all(use.view.long_at([at]) for at in free)
+
+
+def _is_square(use: Use) -> bool:
+    """Whether the other operand of a product has as many outputs as inputs."""
+    summed, free, _ = products.positions(use.operation, 1 - use.position)
+    shape = use.other.shape
+    return math.prod(shape[at] for at in summed) == math.prod(shape[at] for at in free)
+
+
+def _layer(use: Use) -> Layer:
+    if _is_convolved(use):
+        return Layer(use, fault="is the input of a convolution")
+    product = use.product
+    if product.shared:
+        return Layer(use, fault=f"is reshaped so that axis {min(product.shared)} has two roles")
+    return Layer(use, product)
 
 
 def _is_plainer(ours: Iterable[Use], theirs: Iterable[Use]) -> bool:
@@ -120,35 +335,3 @@ def _is_plainer(ours: Iterable[Use], theirs: Iterable[Use]) -> bool:
         return {name for name, flag in flags.items() if flag}
 
     return set.intersection(*map(changes, ours)) < set.intersection(*map(changes, theirs))
-
-
-def _shared_axes(product: Product) -> frozenset[int]:
-    *_, inputs, outputs, separate = product
-    return (inputs & outputs) | (separate & (inputs | outputs))
-
-
-def _product(use: Use) -> Product | str | None:
-    """A view's axes in a product, or why it is no matrix there, or `None` if it is convolved."""
-    operation, view, params = use.operation, use.view, use.operation.params
-    picked = views.sources(factor for _, axis in view.picks for factor in axis)
-    if operation.name == "conv_general_dilated":
-        if use.position == 0:
-            return None if view.holds_matrix else "a vector in a product"
-        groups, shape = params["feature_group_count"], operation.inputs[1].shape
-        out, channels, *window = params["dimension_numbers"].rhs_spec
-        if groups > 1 and shape[channels] == 1:
-            return "a depthwise convolution"
-        # Under vmap, the separate kernels are the groups of one convolution.
-        each_group = views.regroup(view.axes[out], (groups, shape[out] // groups))[1]
-        inputs, outputs, batch = view.sources([channels, *window]), views.sources(each_group), ()
-    else:
-        ragged = params.get("ragged_dot_dimension_numbers")
-        numbers = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
-        summed, batch = (pair[use.position] for pair in numbers)
-        batch = (*batch, *(ragged.rhs_group_dimensions if ragged and use.position else ()))
-        free = [at for at in range(len(view.axes)) if at not in (*summed, *batch)]
-        inputs, outputs = view.sources(summed), view.sources(free)
-    if not (view.long(inputs) and view.long(outputs)):
-        return "a vector in a product"
-    weight = operation.inputs[use.position]
-    return Product(operation, weight, inputs, outputs, picked | view.sources(batch))

@@ -1,26 +1,26 @@
 """`trace_matrices`: each leaf's routing, from what the model does with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from optim_transforms._core import checks, paths
-from optim_transforms._core.matrix import Matrix
+from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.types import PyTree
 from optim_transforms._routing import tables
-from optim_transforms._routing.tables import Reading, Routing
-from optim_transforms._routing.trace import dataflow
+from optim_transforms._routing.tables import Reading, Role, Routing
+from optim_transforms._routing.trace.arrays import Arrays
+from optim_transforms._routing.trace.dataflow import Dataflow
 from optim_transforms._routing.trace.follow import Follower
-from optim_transforms._routing.trace.layers import Layers, Product, Record
-from optim_transforms._routing.trace.views import Shape, View
+from optim_transforms._routing.trace.layers import Layers
+from optim_transforms._routing.trace.roles import Judge
+from optim_transforms._routing.trace.views import View
 
 
 def trace_matrices(
     function: Callable[..., Any], params: PyTree, *args: Any, overrides: Routing | None = None
-) -> dict[str, Matrix | None]:
+) -> tables.Traced:
     """Reads from a model's forward pass which leaves Muon takes, and along which axes.
 
     The weight of a hidden matrix product or convolution is a matrix. Embedding tables, input and
@@ -29,12 +29,14 @@ def trace_matrices(
 
     Args:
         function: The model or its loss, called as `function(params, *args)`.
-        params: The tree that the optimizer will get, or its shapes.
+        params: The model's parameters, or their shapes. The optimizer may get any part of them.
         *args: The other arguments, or their shapes. Leaves that are neither pass untraced.
         overrides: Maps glob patterns over the paths to a `Matrix` or `None`. The first match wins.
 
     Returns:
-        One entry for each leaf, as from `find_matrices`. `explain` shows the reason for each.
+        A dict with one entry for each leaf, as from `find_matrices`. `explain` shows the reason for
+        each. Its attribute `roles` maps each path to `"hidden"`, `"input"`, `"output"`, `"table"`,
+        `"vector"` or `"unused"`.
 
     Raises:
         ValueError: Some leaves cannot be read, and need `overrides`. The error lists them all.
@@ -47,86 +49,74 @@ def trace_matrices(
         >>> params = [jnp.ones((8, 3)), jnp.ones((6, 8)), jnp.ones((2, 6))]
         >>> ot.trace_matrices(model, params, jnp.ones(3))
         {'0': None, '1': Matrix(inputs=(1,), outputs=(0,), blocks=1), '2': None}
+        >>> ot.trace_matrices(model, params, jnp.ones(3)).roles
+        {'0': 'input', '1': 'hidden', '2': 'output'}
     """
     checks.function("function", function, "(params, *args)")
     tables.check("overrides", overrides)
-    leaves, given = paths.named_leaves(params), tables.given("overrides", overrides or {}, params)
-    arrays = {name: leaf for name, leaf in leaves.items() if _is_array(leaf)}
-    layers = _layers(function, params, args, arrays)
-    reached = dataflow.downstream(node for layer in layers.operations for node in layer.outputs)
-    reaching = dataflow.upstream(node for layer in layers.operations for node in layer.inputs)
-
-    def read(record: Record, shape: Shape) -> Reading | str:
-        """The reading of a leaf, or why there is none."""
-        if len(shape) < 2:
-            return Reading(None, "a vector" if shape else "a scalar")
-        if record.is_table:
-            return Reading(None, "a table")
-        if record.unreadable:
-            return " and ".join(dict.fromkeys(record.unreadable))
-        if not record.products:
-            return Reading(None, record.lesser) if record.lesser else tables.UNUSED
-        first = record.products[0]
-        for other in record.products:
-            if _sides(other, shape) != _sides(first, shape):
-                return (
-                    f"is read as {_matrix(first)} by one product, and {_matrix(other)} by another"
-                )
-        operations = [product.operation for product in record.products]
-        if all(reaching.isdisjoint(operation.outputs) for operation in operations):
-            return Reading(None, "an output layer")
-        if all(reached.isdisjoint(operation.inputs) for operation in operations):
-            return Reading(None, "an input layer")
-        kind = "convolution" if first.operation.name.startswith("conv") else "matrix product"
-        return Reading(_matrix(first), f"a hidden {kind}")
-
-    results = {n: given.get(n) or read(layers.records[n], jnp.shape(x)) for n, x in leaves.items()}
-    if unread := {name: fault for name, fault in results.items() if isinstance(fault, str)}:
-        listing = "".join(
-            f"\n  {paths.label(name)}, of shape {leaves[name].shape}, {fault}"
-            for name, fault in unread.items()
-        )
+    leaves = paths.named_leaves(params)
+    given = tables.overridden("overrides", overrides or {}, params)
+    _refuse_untraceable({name: leaf for name, leaf in leaves.items() if name not in given})
+    judge = _judge(function, params, args)
+    verdicts = {name: judge.verdict(name, tables.rank(leaf)) for name, leaf in leaves.items()}
+    results = {name: given.get(name, verdict.reading) for name, verdict in verdicts.items()}
+    listing = "".join(
+        f"\n  {paths.label(name)}, of shape {leaves[name].shape}, {fault}"
+        for name, fault in results.items()
+        if isinstance(fault, str)
+    )
+    if listing:
         raise ValueError(
             f"The forward pass does not show the axes of these parameters:{listing}\nGive each an "
             f"entry in overrides=: {tables.HOW_TO_OVERRIDE}"
         )
+    roles: dict[str, Role] = {
+        name: verdict.role if dtypes.is_floating(leaves[name]) else "unused"
+        for name, verdict in verdicts.items()
+    }
+    left = {name for name, leaf in leaves.items() if name not in given and tables.rank(leaf) > 1}
     return tables.Traced(
-        {n: reading for n, reading in results.items() if isinstance(reading, Reading)}
+        {name: reading for name, reading in results.items() if isinstance(reading, Reading)},
+        roles=roles,
+        outer_layers={name: verdict.axes for name, verdict in verdicts.items() if verdict.axes},
+        is_by_hand=bool(overrides) and not left,
+        names_a_vector=any(map(tables.is_vector, leaves.values())),
     )
 
 
-def _layers(
-    function: Callable[..., Any], params: PyTree, args: tuple[Any, ...], arrays: dict[str, Any]
-) -> Layers:
+def _refuse_untraceable(leaves: Mapping[str, object]) -> None:
+    names = [name for name, leaf in leaves.items() if tables.rank(leaf) > 1 and not _is_array(leaf)]
+    if names:
+        raise ValueError(
+            f"trace_matrices cannot follow {paths.some(names, 3)}, since a "
+            f"{type(leaves[names[0]]).__name__} is no array. Pass a tree of plain arrays with the "
+            "same paths. With NNX, trace a model that is built outside var_defaults(hijax=True)."
+        )
+
+
+def _judge(function: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> Judge:
+    leaves = {name: leaf for name, leaf in paths.named_leaves(params).items() if _is_array(leaf)}
     others, structure = jax.tree.flatten(args)
     traced = {at: leaf for at, leaf in enumerate(others) if _is_array(leaf)}
 
-    def flat(own: list[Any], rest: dict[int, Any]) -> list[Any]:
+    def flat(own: list[jax.Array], rest: dict[int, jax.Array]) -> list[jax.Array]:
         result = function(
-            paths.replace_leaves(params, dict(zip(arrays, own, strict=True))),
+            paths.replace_leaves(params, dict(zip(leaves, own, strict=True))),
             *jax.tree.unflatten(structure, [rest.get(at, x) for at, x in enumerate(others)]),
         )
         return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
 
     values = [
         jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.Ref) else x
-        for x in arrays.values()
+        for x in leaves.values()
     ]
-    flow = dataflow.Dataflow(jax.make_jaxpr(flat)(values, traced))
-    nodes = dict(zip(arrays, flow.arguments, strict=False))
-    follower = Follower(flow, list(nodes.values()))
-    return Layers([use for n, x in nodes.items() for use in follower.uses(x, View.of(n, x.shape))])
+    flow = Dataflow(jax.make_jaxpr(flat)(values, traced))
+    nodes = dict(zip(leaves, flow.arguments, strict=False))
+    arrays = Arrays(flow, list(nodes.values()))
+    follower = Follower(arrays)
+    uses = [use for name, x in nodes.items() for use in follower.uses(x, View.of(name, x.shape))]
+    return Judge(arrays, Layers(arrays, uses))
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref)
-
-
-def _matrix(product: Product) -> Matrix:
-    return Matrix(tuple(sorted(product.inputs)), tuple(sorted(product.outputs)))
-
-
-def _sides(product: Product, shape: Shape) -> set[frozenset[int]]:
-    """The two sets of long axes, whichever of them is the input."""
-    sides = product.inputs, product.outputs
-    return {frozenset(axis for axis in side if shape[axis] > 1) for side in sides}

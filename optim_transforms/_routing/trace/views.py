@@ -4,14 +4,21 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from optim_transforms._routing.trace import primitives
+from optim_transforms._routing.trace.dataflow import Operation
+
 Shape = tuple[int, ...]
 
 
 class Factor(NamedTuple):
-    """A part of an axis. Its `sources` are axes of the leaf, and a broadcast part has none."""
+    """A part of an axis. Its `sources` are axes of the leaf, and a broadcast part has none.
+
+    A step along it is `stride` entries of the flattened leaf, where 0 stands for unknown.
+    """
 
     sources: frozenset[int]
     length: int
+    stride: int = 0
 
 
 # The factors that a reshape has joined, outermost first.
@@ -25,9 +32,14 @@ class View(NamedTuple):
         leaf: The leaf's name.
         shape: The leaf's shape.
         axes: Those of the array.
-        picks: Each axis that a scan or a lookup has removed, with that operation's order.
+        picks: Each axis that a scan, a lookup or a sum has removed, with that operation's order.
         is_derived: Whether it has been through more than a mask or a scale, as in tanh(W).
         is_mixed: Whether it has met an activation of its own shape, as a table of positions does.
+        is_reduced: Whether entries have been summed or compared, as for a norm.
+        weighted: The axes of the leaf along which data has scaled it.
+        through: The products that it has been through, each with its position there.
+        is_turned: Whether the first of those put new axes in place of the summed ones, as R @ W
+            does. If not, it mixed whole matrices.
     """
 
     leaf: str
@@ -36,11 +48,18 @@ class View(NamedTuple):
     picks: frozenset[tuple[int, Axis]] = frozenset()
     is_derived: bool = False
     is_mixed: bool = False
+    is_reduced: bool = False
+    weighted: frozenset[int] = frozenset()
+    through: tuple[tuple[Operation, int], ...] = ()
+    is_turned: bool = False
 
     @classmethod
     def of(cls, leaf: str, shape: Shape) -> "View":
         """The leaf itself."""
-        axes = tuple((Factor(frozenset([at]), length),) for at, length in enumerate(shape))
+        axes = tuple(
+            (Factor(frozenset([at]), length, math.prod(shape[at + 1 :])),)
+            for at, length in enumerate(shape)
+        )
         return cls(leaf, shape, axes)
 
     def with_axes(self, axes: Iterable[Axis]) -> "View":
@@ -55,10 +74,38 @@ class View(NamedTuple):
         """Those of the leaf's `axes` that are longer than 1."""
         return frozenset(axis for axis in axes if self.shape[axis] > 1)
 
+    def long_at(self, positions: Iterable[int]) -> frozenset[int]:
+        """The long axes of the leaf that lie at some positions of the array."""
+        return self.long(self.sources(positions))
+
+    @property
+    def held(self) -> frozenset[int]:
+        """The long axes of the leaf that are left."""
+        return self.long_at(range(len(self.axes)))
+
     @property
     def holds_matrix(self) -> bool:
         """Whether two long axes of the leaf are left."""
-        return len(self.long(self.sources(range(len(self.axes))))) > 1
+        return len(self.held) > 1
+
+    def without(self, positions: Sequence[int]) -> "View":
+        """This view, less some axes."""
+        return self.with_axes(axis for at, axis in enumerate(self.axes) if at not in positions)
+
+    def picked(self, order: int, positions: Sequence[int]) -> "View":
+        """This view, less some axes that count separate matrices."""
+        picks = self.picks | {(order, self.axes[at]) for at in positions}
+        return self.without(positions)._replace(picks=picks)
+
+    def with_new_axis(self, shape: Shape, position: int) -> "View":
+        """This view in an array that has one more axis."""
+        return self.broadcast(shape, [at for at in range(len(shape)) if at != position])
+
+    def shuffled(self, positions: Sequence[int]) -> "View":
+        """This view, with the entries along some axes in an unknown order."""
+        return self.with_axes(
+            _shuffled(axis) if at in positions else axis for at, axis in enumerate(self.axes)
+        )
 
     def resized(self, shape: Shape) -> "View":
         """This view padded, joined to others, gathered from the devices or divided among them."""
@@ -67,7 +114,7 @@ class View(NamedTuple):
     def sliced(self, shape: Shape) -> "View":
         """A part of this view. An axis of which one index is left counts separate matrices."""
         return self.with_axes(
-            axis if _length(axis) == n else _long_factors(_resized(axis, n))
+            axis if length_of(axis) == n else _shuffled(_long_factors(_resized(axis, n)))
             for axis, n in zip(self.axes, shape, strict=True)
         )
 
@@ -75,7 +122,7 @@ class View(NamedTuple):
         """This view, with its axes at `positions` in an array of `shape`."""
         own = dict(zip(positions, self.axes, strict=True))
         return self.with_axes(
-            own[at] if at in own and _length(own[at]) == n else _resized((), n)
+            own[at] if at in own and length_of(own[at]) == n else _resized((), n)
             for at, n in enumerate(shape)
         )
 
@@ -91,24 +138,78 @@ def sources(factors: Iterable[Factor]) -> frozenset[int]:
 
 def regroup(factors: Sequence[Factor], shape: Shape) -> list[Axis]:
     """`factors` as the axes of `shape`. Two that are cut across their grain become one."""
-    pending, axes = list(_long_factors(factors)), []
+    pending = list(_long_factors(factors))
+    axes = []
     for length in reversed(shape):
         axis: Axis = ()
-        while (missing := length // _length(axis)) > 1:
+        while (missing := length // length_of(axis)) > 1:
             last = pending.pop()
             if missing % last.length == 0:
                 axis = (last, *axis)
             elif last.length % missing == 0:
                 axis = (last._replace(length=missing), *axis)
-                pending.append(last._replace(length=last.length // missing))
+                pending.append(Factor(last.sources, last.length // missing, last.stride * missing))
             else:
-                pair = pending.pop(), last
-                pending.append(Factor(sources(pair), _length(pair)))
+                pending.append(merged(pending.pop(), last))
         axes.append(axis)
     return axes[::-1]
 
 
-def _length(axis: Sequence[Factor]) -> int:
+def merged(outer: Factor, inner: Factor) -> Factor:
+    """Two neighbouring factors as one."""
+    is_contiguous = outer.stride == inner.stride * inner.length
+    stride = inner.stride if is_contiguous else 0
+    return Factor(outer.sources | inner.sources, outer.length * inner.length, stride)
+
+
+def rearranged(operation: Operation, view: View) -> list[View] | None:
+    """The view in each result of an operation that only moves, cuts or casts its operand."""
+    name = operation.name
+    params = operation.params
+    shapes = [node.shape for node in operation.outputs]
+    if name == "rev":
+        return [view.shuffled(params["dimensions"])]
+    if name in primitives.IN_PLACE or (name in primitives.ALL_GATHERS and params["tiled"]):
+        return [view.resized(*shapes)]
+    if name in primitives.ALL_GATHERS:
+        return [view.with_new_axis(shapes[0], params["all_gather_dimension"])]
+    if name in ("slice", "split"):
+        return [view.sliced(shape) for shape in shapes]
+    if name in ("squeeze", "unstack"):
+        gone = params["dimensions"] if name == "squeeze" else [params["axis"]]
+        return [view.without(gone)] * len(shapes)
+    if name == "broadcast_in_dim":
+        return [view.broadcast(shapes[0], params["broadcast_dimensions"])]
+    if name == "transpose":
+        return [view.with_axes(view.axes[at] for at in params["permutation"])]
+    if name == "reshape":
+        positions = params["dimensions"] or range(len(view.axes))
+        return [view.with_axes(view.axes[at] for at in positions).reshaped(*shapes)]
+    if name == primitives.SCAN_IN:
+        return [view.picked(params["loop"], [0])]
+    if name == primitives.SCAN_OUT:
+        for order, axis in view.picks:
+            if order == params["loop"]:
+                return [view._replace(axes=(axis, *view.axes), picks=view.picks - {(order, axis)})]
+        return [view.with_new_axis(shapes[0], 0)]
+    return None
+
+
+def gathered(operation: Operation, view: View) -> View:
+    """The view in the result of a `gather` or a `dynamic_slice`."""
+    part = view.sliced(operation.params["slice_sizes"])
+    if operation.name != "gather":
+        return part
+    numbers = operation.params["dimension_numbers"]
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    return part.without(gone).broadcast(operation.outputs[0].shape, numbers.offset_dims)
+
+
+def _shuffled(axis: Axis) -> Axis:
+    return tuple(factor._replace(stride=0) for factor in axis)
+
+
+def length_of(axis: Sequence[Factor]) -> int:
     return math.prod(factor.length for factor in axis)
 
 
@@ -118,6 +219,7 @@ def _long_factors(factors: Sequence[Factor]) -> Axis:
 
 def _resized(axis: Axis, length: int) -> Axis:
     """`axis` with another length, which goes to its outermost factor if it can."""
-    if axis and length % (inner := _length(axis[1:])) == 0:
+    inner = length_of(axis[1:])
+    if axis and length % inner == 0:
         return (axis[0]._replace(length=length // inner), *axis[1:])
     return (Factor(sources(axis), length),)

@@ -141,7 +141,7 @@ def test_an_equinox_recurrence_and_transposed_convolution():
         return layers[2](layers[1](states.T))
 
     found = matrices(forward, [eqx.nn.GRUCell(3, 5, key=key), up, head], shapes((7, 3)))
-    assert found == {"0/weight_hh": OUT_IN, "1/weight": Matrix((1, 2), (0,))}
+    assert found == {"0/weight_hh": Matrix((1,), (0,), 3), "1/weight": Matrix((1, 2), (0,))}
 
 
 def test_haiku():
@@ -155,5 +155,5 @@ def test_haiku():
     assert matrices(model.apply, jax.eval_shape(model.init, jax.random.key(0), TOKENS), TOKENS) == {
         "a/w": Matrix((0, 2), (1,)),
         "b/linear/w": Matrix((1,), (2,)),
-        "lstm/linear/w": IN_OUT,
+        "lstm/linear/w": Matrix((0,), (1,), 4),
     }
