@@ -7,6 +7,7 @@ from optim_transforms._routing.trace import primitives
 from optim_transforms._routing.trace.arrays import Arrays
 from optim_transforms._routing.trace.dataflow import Operation, downstream, upstream
 from optim_transforms._routing.trace.layers import Layer, Layers
+from optim_transforms._routing.trace.products import is_no_product
 
 _ADDING = {*primitives.MOVES, *primitives.SUMS, *primitives.SCALINGS} - {"neg"}
 
@@ -31,14 +32,14 @@ class Adapters:
     def __contains__(self, layer: Layer) -> bool:
         if not self._fixed:
             return False
-        before = upstream([layer.use.other], _is_no_product)
-        after = downstream(layer.operation.outputs, _is_no_product)
+        before = upstream([layer.use.other], is_no_product)
+        after = downstream(layer.operation.outputs, is_no_product)
         pairs = [(x, layer) for x in self._layers if x.operation.outputs[0] in before]
         pairs += [(layer, x) for x in self._layers if x.use.other in after]
         return any(self._is_adapter(down, up) for down, up in pairs)
 
     def _is_adapter(self, down: Layer, up: Layer) -> bool:
-        sources = upstream([down.use.other], _is_no_product) & self._arrays.data
+        sources = upstream([down.use.other], is_no_product) & self._arrays.data
         addends = upstream(downstream(up.operation.outputs, _only_adds), _only_adds)
         for base in self._fixed:
             (result,) = base.outputs
@@ -55,10 +56,6 @@ def _narrows(layer: Layer) -> bool:
 
     product = layer.use.product
     return size(product.outputs) < size(product.inputs)
-
-
-def _is_no_product(operation: Operation) -> bool:
-    return operation.name not in primitives.PRODUCTS
 
 
 def _only_adds(operation: Operation) -> bool:

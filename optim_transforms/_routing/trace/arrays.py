@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Collection, Iterable, Sequence
 
-from optim_transforms._routing.trace import primitives
+from optim_transforms._routing.trace import gates, primitives
 from optim_transforms._routing.trace.dataflow import Dataflow, Node, Operation, downstream, upstream
+from optim_transforms._routing.trace.products import is_no_product
 
-_ENDS_OF_A_LOSS = {"square", "integer_pow", "abs", "log", "log1p"}
+_COLLECTING = {*primitives.MOVES, *primitives.SLICES, "reduce_sum", "concatenate", "stack"}
+_ENDS_OF_A_LOSS = {"square", "integer_pow", "abs", "log", "log1p", "sqrt", "sub"}
 
 
 class Arrays:
@@ -59,26 +61,14 @@ class Arrays:
 
     def are_gates(self, node: Node) -> bool:
         """Whether an array holds shares: those of a softmax, a one-hot, or the same for all."""
-        if node in self.one_hot or node not in self.data:
-            return True
-        moved = upstream([node], lambda operation: operation.name in primitives.MOVES)
-        for operation in _writers(moved):
-            if operation.name == "div":
-                share, total = operation.inputs
-                spread = upstream([total], lambda op: op.name in primitives.MOVES)
-                return any(
-                    op.name == "reduce_sum" and share in op.inputs for op in _writers(spread)
-                )
-        return False
+        return node in self.one_hot or node not in self.data or bool(gates.softmax_axes(node))
 
-    def may_be_losses(self, node: Node) -> bool:
-        """Whether an array ends as a loss does, or has met an input that no product reads."""
-        collected = upstream([node], _only_collects)
-        for operation in _writers(collected):
-            is_square = operation.name == "mul" and len(set(operation.inputs)) == 1
-            if is_square or operation.name in _ENDS_OF_A_LOSS:
-                return True
-        since_a_product = upstream([node], lambda op: op.name not in primitives.PRODUCTS)
+    def may_be_losses(self, node: Node, result: Node) -> bool:
+        """Whether a vector that is multiplied by `node`, to give `result`, may weigh losses."""
+        steps = _last_steps(node)
+        if not steps.isdisjoint(_ENDS_OF_A_LOSS) or ("reduce_sum" in steps and not result.shape):
+            return True
+        since_a_product = upstream([node], is_no_product)
         return node in self.activations and not self._targets.isdisjoint(since_a_product)
 
     @functools.cached_property
@@ -89,6 +79,12 @@ class Arrays:
         return self._inputs - upstream(node for product in inner for node in product.inputs)
 
 
+def are_losses(node: Node) -> bool:
+    """Whether an array holds sums or means of something that ends as a loss does."""
+    steps = _last_steps(node)
+    return "reduce_sum" in steps and not steps.isdisjoint(_ENDS_OF_A_LOSS)
+
+
 def is_blank(node: Node) -> bool:
     """Whether an array is filled with one number that the program spells out."""
     moved = upstream([node], lambda operation: operation.name in primitives.MOVES)
@@ -96,13 +92,20 @@ def is_blank(node: Node) -> bool:
     return is_moved and not any(each.shape for each in moved if not each.writers)
 
 
+def _last_steps(node: Node) -> set[str]:
+    """The operations that collect an array's entries, and those that make these entries."""
+    return {
+        "square" if operation.name == "mul" and len(set(operation.inputs)) == 1 else operation.name
+        for operation in _writers(upstream([node], _only_collects))
+    }
+
+
 def _only_collects(operation: Operation) -> bool:
     """Whether an operation only moves, sums or averages entries."""
     if operation.name in primitives.SCALINGS:
         return not all(node.shape for node in operation.inputs)
-    return operation.name in {*primitives.MOVES, "reduce_sum", "concatenate", "stack"}
+    return operation.name in _COLLECTING
 
 
-def _writers(nodes: Iterable[Node]) -> list[Operation]:
-    operations = {operation for node in nodes for operation in node.writers}
-    return sorted(operations, key=lambda operation: operation.order)
+def _writers(nodes: Iterable[Node]) -> set[Operation]:
+    return {operation for node in nodes for operation in node.writers}

@@ -4,6 +4,7 @@ A loop is a cycle in the graph. So each question about it is one search, however
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -80,7 +81,7 @@ class Dataflow:
         for atom in atoms:
             # A token has neither a shape nor a dtype.
             shape = getattr(atom.aval, "shape", ())
-            is_floating = jax.dtypes.issubdtype(getattr(atom.aval, "dtype", float), jnp.inexact)
+            is_floating = _is_floating(getattr(atom.aval, "dtype", float))
             has_gradient = self._custom_depth > 0 or (is_floating and not stops_gradient)
             node = Node(shape, has_gradient)
             if isinstance(atom, core.Literal) and not shape and not is_floating:
@@ -278,6 +279,11 @@ def _closure(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]
                 found.add(node)
                 pending.append(node)
     return found
+
+
+@functools.cache
+def _is_floating(dtype: jax.typing.DTypeLike) -> bool:
+    return jax.dtypes.issubdtype(dtype, jnp.inexact)
 
 
 def _takes_all(inputs: Sequence[Node], outputs: Sequence[Node], *, operands: int) -> bool:

@@ -101,7 +101,12 @@ class Follower:
             yield from self._index(operation, view)
         elif position == 0 and (moved := views.rearranged(operation, view)):
             yield from zip(operation.outputs, moved, strict=True)
-        elif view.is_derived and operation.inputs[position] in self._arrays.activations:
+        elif view.is_mixed:
+            # It is likely a part of an activation, but what it goes into will tell.
+            yield Kind.ELEMENTWISE
+            shape = operation.inputs[position].shape
+            yield from ((result, view) for result in operation.outputs if result.shape == shape)
+        elif not view.holds_matrix and operation.inputs[position] in self._arrays.activations:
             yield Kind.ELEMENTWISE
         else:
             yield Kind.UNKNOWN
@@ -117,12 +122,11 @@ class Follower:
             return
         if (operation, position) in view.through or not view.holds_matrix:
             return
-        kept = products.result_of(operation, position, view)
-        kept = kept.with_axes([*(view.axes[at] for at in batch), *kept.axes[len(batch) :]])
+        kept = products.unsummed(operation, position, view)
         if not view.long_at(summed):
             is_scaled = not summed and (other not in arrays.data or view.long_at(free))
             if is_scaled:
-                yield result, kept
+                yield result, kept._replace(weighted=view.weighted | view.long_at(batch))
             return
         kept = kept._replace(through=(*view.through, (operation, position)))
         if len(view.long_at(free)) > 1 and not is_again:
@@ -142,6 +146,8 @@ class Follower:
         (result,) = operation.outputs
         if view.is_turned and result in arrays.data and operation.name not in primitives.AFFINE:
             return  # an input layer and its nonlinearity
+        if operation.name == "exp" and result in arrays.activations and view.weighted:
+            return  # a rate of decay, as in exp(dt * A)
         view = view.broadcast(result.shape, range(len(view.axes)))
         others = operation.others(position)
         met = arrays.activations.intersection(others)
@@ -162,8 +168,13 @@ class Follower:
         (result,) = operation.outputs
         parts = joined_operands(operation)
         others = [operation.inputs[at] for at in parts if at != position]
-        if position not in parts or not self._arrays.activations.isdisjoint(others):
+        if position not in parts:
             yield Kind.ELEMENTWISE
+        elif not self._arrays.activations.isdisjoint(others):
+            yield Kind.ELEMENTWISE
+            # What is set beside an activation is more tokens, such as a prefix of keys.
+            if result.shape == operation.inputs[position].shape:
+                yield result, view._replace(is_derived=True, is_mixed=True)
         elif name == "stack":
             yield result, view.with_new_axis(result.shape, operation.params["axis"])
         elif name in primitives.SCATTERS and position:

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from optim_transforms._core import paths
-from optim_transforms._routing.trace import primitives, products
-from optim_transforms._routing.trace.arrays import Arrays, is_blank
-from optim_transforms._routing.trace.dataflow import Operation, upstream
+from optim_transforms._routing.trace import gates, primitives, products
+from optim_transforms._routing.trace.arrays import Arrays, are_losses, is_blank
+from optim_transforms._routing.trace.dataflow import Operation, downstream, upstream
 from optim_transforms._routing.trace.follow import Kind, Use
 from optim_transforms._routing.trace.products import Product
 
@@ -62,18 +62,18 @@ class Layers:
         # For each leaf, the products that only prepare it for a later one.
         self._replaced: dict[str, list[Layer]] = collections.defaultdict(list)
         uses = sorted(_without_statistics(uses), key=lambda use: use.operation.order)
-        by_product = collections.defaultdict(list)
+        self._by_product: dict[Operation, list[Use]] = collections.defaultdict(list)
         for use in uses:
             record = self.records[use.view.leaf]
             record.lesser = "used only elementwise"
             record.is_differentiated |= use.kind is Kind.BACKWARD and _is_direct(use)
             if use.kind is Kind.PRODUCT:
-                by_product[use.operation].append(use)
-        for each in by_product.values():
+                self._by_product[use.operation].append(use)
+        for each in self._by_product.values():
             self._read_product([use for use in each if _is_direct(use)])
         for record in self.records.values():
             _drop_power_iteration(record)
-        self._read_indirect(by_product.values())
+        self._read_indirect()
         opaque = self._read_unknown(uses)
         layers = [layer.use for record in self.records.values() for layer in record.layers]
         self._read_lookups(uses, [*layers, *opaque])
@@ -124,10 +124,11 @@ class Layers:
         if use.other in arrays.learned and use.other not in arrays.data:
             return False
         if len(use.view.shape) > 1:
-            return True
-        return use.other not in arrays.one_hot and not arrays.may_be_losses(use.other)
+            return not are_losses(use.other)
+        (result,) = use.operation.outputs
+        return use.other not in arrays.one_hot and not arrays.may_be_losses(use.other, result)
 
-    def _read_indirect(self, by_product: Iterable[Sequence[Use]]) -> None:
+    def _read_indirect(self) -> None:
         """Reads the views that have been through a product, or have met an activation."""
         weights = {
             (layer.operation, layer.use.position)
@@ -135,7 +136,7 @@ class Layers:
             for layer in record.layers
         }
         candidates = []
-        for uses in by_product:
+        for uses in self._by_product.values():
             for use in uses:
                 if _is_direct(use):
                     continue
@@ -144,18 +145,23 @@ class Layers:
                     self.records[use.view.leaf].is_input |= not use.view.through
                 elif _is_in_place_of_a_weight(use):
                     candidates.append(use)
+        operations = {operation for operation, _ in weights}
         for use in candidates:
             record = self.records[use.view.leaf]
+            if _gives_scores(use.operation, operations):
+                continue
             if use.view.is_turned:
-                self._read_turned(use)
+                self._read_turned(use, operations)
             elif use.view.through:
                 self._read_mixture(use)
-            elif use.other in self._arrays.activations and not record.is_input:
+            elif record.is_input or gates.softmax_axes(use.other):
+                continue  # a table of positions, or the values of attention
+            elif use.other in self._arrays.activations:
                 record.layers.append(
                     Layer(use, fault="is joined with an activation before a product")
                 )
 
-    def _read_turned(self, use: Use) -> None:
+    def _read_turned(self, use: Use, layers: Collection[Operation]) -> None:
         """Reads h @ (R @ W), unless R is an input and R @ W a layer."""
         arrays = self._arrays
         first = self._first_layer(use)
@@ -165,6 +171,8 @@ class Layers:
         if first is None:
             self._refuse_factor(use)
             return
+        if any(self.records[x.view.leaf].is_input for x in self._by_product[first.operation]):
+            return  # a layer that reads learned tokens
         before = first.use.product
         is_reversed = before.inputs.isdisjoint(product.inputs)
         if before.inputs & product.separate:
@@ -176,9 +184,14 @@ class Layers:
         if not is_given and (use.other in arrays.given or arrays.data.isdisjoint(factors)):
             self._replace(first, _layer(use))
             return
-        if is_given and is_reversed:
-            return  # the keys of an input
-        preparing = {layer.operation for layers in self._replaced.values() for layer in layers}
+        opposite = [x for x in self._by_product[use.operation] if x.position != use.position]
+        has_a_weight = any(x.view.through and not x.view.is_turned for x in opposite)
+        if is_given and (has_a_weight or use.other not in arrays.given):
+            return  # an input layer, whose result meets a prepared weight
+        later = downstream(use.operation.outputs)
+        if is_given and is_reversed and later.isdisjoint(layer.outputs[0] for layer in layers):
+            return  # two towers, whose results the loss compares
+        preparing = {layer.operation for each in self._replaced.values() for layer in each}
         if not arrays.share_an_input(factors, use.other, {*preparing, first.operation}):
             fault = "is multiplied by an array that may be an input or a part of the weight"
             self._replace(first, Layer(use, fault=fault))
@@ -311,6 +324,14 @@ def _is_in_place_of_a_weight(use: Use) -> bool:
     return all(use.view.long_at([at]) for at in free)
 
 
+def _gives_scores(operation: Operation, layers: Collection[Operation]) -> bool:
+    """Whether a product is that of queries and keys: its softmax weighs other activations."""
+    scores = downstream(operation.outputs, products.is_no_product)
+    powers = [node for node in scores if any(writer.name == "exp" for writer in node.writers)]
+    readers = {reader for x in downstream(powers, products.is_no_product) for reader in x.readers}
+    return any(reader.name in primitives.PRODUCTS and reader not in layers for reader in readers)
+
+
 def _is_square(use: Use) -> bool:
     """Whether the other operand of a product has as many outputs as inputs."""
     summed, free, _ = products.positions(use.operation, 1 - use.position)
@@ -324,6 +345,9 @@ def _layer(use: Use) -> Layer:
     product = use.product
     if product.shared:
         return Layer(use, fault=f"is reshaped so that axis {min(product.shared)} has two roles")
+    experts = use.view.long_at(gates.gated_positions(use.operation, use.position))
+    if use.view.long(product.inputs - experts):
+        product = product.with_stack(experts)
     return Layer(use, product)
 
 

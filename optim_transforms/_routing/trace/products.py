@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._routing.trace import primitives, views
-from optim_transforms._routing.trace.dataflow import Operation
+from optim_transforms._routing.trace.dataflow import Operation, is_forward
 from optim_transforms._routing.trace.views import View
 
 
@@ -34,8 +34,8 @@ class Product(NamedTuple):
         return (self.inputs & self.outputs) | (self.separate & (self.inputs | self.outputs))
 
     def with_stack(self, axes: frozenset[int]) -> "Product":
-        """This product, with some of its outputs counting separate matrices."""
-        return Product(self.inputs, self.outputs - axes, self.separate | axes)
+        """This product, with some of its axes counting separate matrices."""
+        return Product(self.inputs - axes, self.outputs - axes, self.separate | axes)
 
 
 def positions(operation: Operation, position: int) -> Positions:
@@ -80,6 +80,11 @@ def is_matrix(product: Product, view: View) -> bool:
     return bool(view.long(product.inputs) and view.long(product.outputs))
 
 
+def is_no_product(operation: Operation) -> bool:
+    """A filter for the searches that end at the nearest products."""
+    return operation.name not in primitives.PRODUCTS and is_forward(operation)
+
+
 def is_depthwise(operation: Operation) -> bool:
     """Whether an operation is a convolution that keeps the channels apart."""
     if operation.name != primitives.CONVOLUTION:
@@ -97,3 +102,9 @@ def result_of(operation: Operation, position: int, view: View) -> View:
     else:
         first = len(shape) - len(free) if position else len(batch)
     return view.without((*summed, *batch)).broadcast(shape, range(first, first + len(free)))
+
+
+def unsummed(operation: Operation, position: int, view: View) -> View:
+    """The batch axes and the free axes of `view`, in the result of a `dot_general`."""
+    batch = [view.axes[at] for at in positions(operation, position).batch]
+    return view.with_axes([*batch, *result_of(operation, position, view).axes[len(batch) :]])

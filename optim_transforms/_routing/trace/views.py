@@ -120,6 +120,8 @@ class View(NamedTuple):
 
     def broadcast(self, shape: Shape, positions: Sequence[int]) -> "View":
         """This view, with its axes at `positions` in an array of `shape`."""
+        if len(shape) == len(self.axes) and shape == tuple(map(length_of, self.axes)):
+            return self
         own = dict(zip(positions, self.axes, strict=True))
         return self.with_axes(
             own[at] if at in own and length_of(own[at]) == n else _resized((), n)
@@ -210,7 +212,8 @@ def _shuffled(axis: Axis) -> Axis:
 
 
 def length_of(axis: Sequence[Factor]) -> int:
-    return math.prod(factor.length for factor in axis)
+    """The number of entries along some factors."""
+    return math.prod([factor.length for factor in axis])
 
 
 def _long_factors(factors: Sequence[Factor]) -> Axis:

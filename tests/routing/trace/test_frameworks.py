@@ -5,11 +5,13 @@ import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
 
 import optim_transforms as ot
 from optim_transforms import Matrix
+from optim_transforms._core import paths
 from tests import models
 from tests.helpers import shapes
 
@@ -122,6 +124,23 @@ def test_nnx_lora_with_dropout_and_batch_norm():
     graph, params, rest = nnx.split(make(nnx.Rngs(0)), nnx.Param, ...)
     found = matrices(lambda p, x: nnx.merge(graph, p, rest, copy=True)(x), params, shapes((4, 3)))
     assert found == {f"layers/1/{n}": IN_OUT for n in ("kernel", "lora/lora_a", "lora/lora_b")}
+
+
+def test_a_leaf_that_is_no_array_is_refused():
+    def split():
+        layers = [nnx.Linear(3, 3, rngs=nnx.Rngs(0)) for _ in range(3)]
+        return nnx.split(nnx.Sequential(*layers))
+
+    def trace(graph, params):
+        return ot.trace_matrices(lambda p, x: nnx.merge(graph, p)(x), params, shapes((2, 3)))
+
+    with nnx.var_defaults(hijax=True):
+        graph, params = split()
+        with pytest.raises(ValueError, match=r"cannot follow params\['layers/0/kernel'\].*hijax"):
+            trace(graph, params)
+    state = ot.muon(0.1, matrices=trace(*split())).init(params)
+    momentum = optax.tree.get(state.inner_state[0].inner_states["matrices"], "mu")
+    assert [*paths.named_leaves(momentum)] == ["layers/1/kernel"]
 
 
 def test_an_equinox_model_whose_functions_pass_untraced():

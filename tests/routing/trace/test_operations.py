@@ -1,5 +1,7 @@
 """What `trace_matrices` makes of each thing that a function can do with one leaf."""
 
+import importlib.util
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +67,32 @@ def on_a_mesh(w, x, _):
     return jax.shard_map(product, mesh=grid(AxisType.Auto), **specs)(w, x)
 
 
+def cast_on_a_mesh(w, x, _):
+    def product(w, x):
+        return custom_tangent(lax.pcast(lax.pcast(w, "x", to="reduced"), "x", to="varying"), x)
+
+    specs = {"in_specs": (P(), P("x")), "out_specs": P("x")}
+    return jax.shard_map(product, mesh=grid(AxisType.Auto), **specs)(w, x)
+
+
+def exchanged(w, x, _):
+    def product(w, x):
+        return x @ lax.all_to_all(w, "y", 1, 0, tiled=True)
+
+    specs = {"in_specs": (P("y"), P()), "out_specs": P(None, "y"), "check_vma": False}
+    return jax.shard_map(product, mesh=grid(AxisType.Auto), **specs)(w, x)
+
+
+def printed(w, x, _):
+    jax.debug.print("{}", w)
+    jax.debug.callback(print, w)
+    return x @ w
+
+
+def root(w, x, _):
+    return lax.custom_root(lambda z: z @ w + x - z, x, lambda f, z: f(z) + z, lambda g, y: y)
+
+
 def dropped(w):
     return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, w.shape), 2 * w, 0)
 
@@ -120,6 +148,9 @@ MATRICES = {
     "custom_vjp": ((6, 5), lambda w, x, _: custom_product(w, x), IN_OUT),
     "custom_jvp": ((6, 5), lambda w, x, _: custom_tangent(w, x), IN_OUT),
     "shard_map": ((6, 5), on_a_mesh, IN_OUT),
+    "all_to_all": ((6, 4), exchanged, IN_OUT),
+    "printed": ((6, 5), printed, IN_OUT),
+    "custom_root": ((6, 6), root, IN_OUT),
     "convolution": ((3, 6, 5), lambda w, x, _: convolve(x, w, "WIO"), Matrix((0, 1), (2,))),
     "PyTorch's convolution": (
         (5, 6, 3),
@@ -166,11 +197,42 @@ MATRICES = {
     "differentiated": ((6, 6), lambda w, x, _: jax.grad(lambda x: jnp.sin(x @ w).sum())(x), IN_OUT),
 }
 
+# Not every version of JAX has these.
+if hasattr(lax, "pcast"):
+    MATRICES["pcast"] = ((6, 5), cast_on_a_mesh, IN_OUT)
+if hasattr(lax, "scaled_dot"):
+    MATRICES["scaled_dot"] = ((6, 5), lambda w, x, _: lax.scaled_dot(x, w), IN_OUT)
+if importlib.util.find_spec("jax.experimental.shard_alike"):
+    from jax.experimental.shard_alike import shard_alike
+
+    MATRICES["shard_alike"] = ((6, 6), lambda w, x, _: x @ shard_alike(x.T @ x, w)[1], IN_OUT)
+
 
 @pytest.mark.parametrize("name", MATRICES)
 def test_a_matrix(name):
     leaf, layer, expected = MATRICES[name]
     assert read(layer, leaf) == expected
+
+
+FLAGS = ["jax_remat3", "jax_scan3", "jax_custom_vjp3", "jax_custom_jvp3"]
+
+
+@pytest.mark.parametrize("flag", [flag for flag in FLAGS if flag in jax.config.values])
+def test_high_level_primitives_are_opened(flag, request):
+    def block(x, w):
+        gate, up = jnp.split(custom_product(w, x), 2, 1)
+        return jax.nn.relu(gate) * up, None
+
+    def layer(w, x, _):
+        return jax.checkpoint(lambda x: lax.scan(jax.checkpoint(block), x, w)[0])(x)
+
+    before = jax.config.values[flag]
+    request.addfinalizer(lambda: jax.config.update(flag, before))
+    jax.config.update(flag, True)
+    assert read(layer, (3, 6, 12)) == Matrix((1,), (2,), 2)
+    assert read(lambda w, x, _: custom_tangent(w, x), (6, 5)) == IN_OUT
+    if hasattr(lax, "pcast"):
+        assert read(cast_on_a_mesh, (6, 5)) == IN_OUT
 
 
 OTHERS = {

@@ -1,5 +1,6 @@
 """The arguments of `trace_matrices`, and the places that take its result."""
 
+import json
 import pickle
 
 import chex
@@ -79,6 +80,75 @@ def test_a_name_is_not_taken_for_a_pattern():
 def test_the_table_is_saved_as_a_plain_dict():
     saved = pickle.loads(pickle.dumps(traced()))
     assert (type(saved), saved) == (dict, BY_HAND)
+
+
+def through_json(table):
+    saved = json.loads(json.dumps(table, default=vars))
+    return {path: entry and Matrix(**entry) for path, entry in saved.items()}
+
+
+def through_pickle(table):
+    return pickle.loads(pickle.dumps(table))
+
+
+BIASED = PARAMS | {"bias": jnp.ones(3)}
+
+
+@pytest.mark.parametrize(
+    ("save", "params"), [(through_json, BIASED), (through_pickle, BIASED), (through_pickle, PARAMS)]
+)
+def test_a_saved_table_fits_any_part_of_its_tree_and_nothing_more(save, params):
+    table = save(save(traced(params)))
+    part = {"head": PARAMS["head"]}
+    expected = run(ot.muon(0.1, matrices={"head": BY_HAND["head"]}), part, part, 1)[2]
+    for each in (table, traced(params)):
+        tx = ot.monitored(ot.muon(0.1, matrices=each), per_leaf=True, matrices=each)
+        chex.assert_trees_all_equal(run(tx, part, part, 1)[2], expected)
+    deeper = params | {"new": {"kernel": jnp.eye(2)}}
+    tx = ot.muon(0.1, matrices=table)
+    for each in (tx, ot.grouped(tx, frozen=[n for n in params if n != "head"])):
+        with pytest.raises(ValueError, match=r"params\['new/kernel'\] is not in the table"):
+            each.init(deeper)
+    assert ot.find_matrices(deeper, table)["new/kernel"] == Matrix((0,), (1,))
+
+
+def test_overrides_are_no_whole_table():
+    params = shapes({"up": {"kernel": (3, 3), "bias": (3,)}, "last": {"kernel": (3, 3)}})
+    rows = ot.explain(ot.muon(0.1, matrices={"last/kernel": None, "*/bias": None}), params).rows
+    assert [row.routing for row in rows] == ["fallback", "fallback", Matrix((0,), (1,))]
+    with pytest.raises(ValueError, match="'lost/kernel' in matrices= matches no parameter"):
+        ot.muon(0.1, matrices={"last/kernel": None, "lost/kernel": None}).init(params)
+    assert traced(BIASED, overrides={"bias": None}) == traced(BIASED)
+
+
+@pytest.mark.parametrize("optimizer", [ot.muon, ot.adamuon, ot.normuon, ot.soap])
+def test_a_fresh_trace_with_no_matrix_is_refused(optimizer):
+    params = shapes([(3, 4), (2, 4)])
+
+    def trace(**options):
+        return ot.trace_matrices(lambda p, x: p[1] @ (x @ p[0]), params, jnp.ones(3), **options)
+
+    def step(table):
+        tx = optimizer(0.1, matrices=table)
+        return jax.eval_shape(lambda p: tx.update(p, tx.init(p), p), params)
+
+    with pytest.raises(ValueError, match="no hidden matrix") as error:
+        step(trace())
+    overrides = eval(str(error.value).split("overrides=")[1].splitlines()[0])
+    assert trace(overrides=overrides) == {"0": Matrix((0,), (1,)), "1": Matrix((1,), (0,))}
+    layout = jax.tree.structure(ot.abstract_state(optimizer(0.1, matrices=trace()), params))
+    for table in (through_pickle(trace()), {"*": None}, trace(overrides={"*": None})):
+        assert jax.tree.structure(step(table)[1]) == layout
+
+
+def test_roles_give_a_mask_for_weight_decay():
+    params = BIASED | {"spare": jnp.ones((3, 3))}
+    roles = traced(params, overrides={"head": None}).roles
+    expected = {"hidden": "table", "head": "hidden", "kernel": "output"}
+    assert roles == expected | {"bias": "vector", "spare": "unused"}
+    tx = ot.adamw(1.0, weight_decay=0.1, mask={n: role == "hidden" for n, role in roles.items()})
+    updates = run(tx, params, optax.tree.zeros_like(params), 1)[2]
+    assert [name for name, update in updates.items() if jnp.any(update)] == ["head"]
 
 
 def test_arguments_that_are_no_arrays_pass_untraced():
