@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from optim_transforms._routing.trace import primitives
 from optim_transforms._routing.trace.arrays import Arrays
 from optim_transforms._routing.trace.dataflow import Operation, downstream, upstream
-from optim_transforms._routing.trace.layers import Layer, Layers
+from optim_transforms._routing.trace.layers import Layers
 from optim_transforms._routing.trace.products import is_no_product
+from optim_transforms._routing.trace.records import Layer
 
 _ADDING = {*primitives.MOVES, *primitives.SUMS, *primitives.SCALINGS} - {"neg"}
 

@@ -109,10 +109,8 @@ class _Search:
         elif position == 0 and products.is_depthwise(operation):
             yield operation.outputs[0], _through_depthwise(operation, part)
         elif gates.is_outer(operation) and gates.softmax_axes(operation.inputs[1 - position]):
-            yield (
-                operation.outputs[0],
-                part.moved(products.unsummed(operation, position, part.view)),
-            )
+            view = products.unsummed(operation, position, part.view)
+            yield operation.outputs[0], part.moved(view)
         elif name in primitives.PRODUCTS and position < 2:
             self._product(operation, position, part)
         elif name not in primitives.COMPARISONS and name != primitives.BACKWARD:

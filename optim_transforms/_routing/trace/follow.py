@@ -35,6 +35,26 @@ class Use(NamedTuple):
         return self.operation.inputs[:2][self.position - 1]
 
     @property
+    def is_direct(self) -> bool:
+        """Whether the view has been through no product, and has met no activation."""
+        return not self.view.through and not self.view.is_mixed
+
+    @property
+    def is_convolved(self) -> bool:
+        """Whether the view is the input of a convolution."""
+        return self.operation.name == primitives.CONVOLUTION and self.position == 0
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether a product has more than one of the leaf's inputs, and of its outputs."""
+        if self.is_convolved:
+            return self.view.holds_matrix
+        if products.is_depthwise(self.operation):
+            return False
+        product = self.product
+        return bool(self.view.long(product.inputs) and self.view.long(product.outputs))
+
+    @property
     def product(self) -> products.Product:
         """The axes of the leaf in a product."""
         return products.read(self.operation, self.position, self.view)
@@ -124,8 +144,8 @@ class Follower:
             return
         kept = products.unsummed(operation, position, view)
         if not view.long_at(summed):
-            is_scaled = not summed and (other not in arrays.data or view.long_at(free))
-            if is_scaled:
+            # With nothing summed, it is a scaling. A gain would meet data along all of its axes.
+            if not summed and (other not in arrays.data or view.long_at(free)):
                 yield result, kept._replace(weighted=view.weighted | view.long_at(batch))
             return
         kept = kept._replace(through=(*view.through, (operation, position)))

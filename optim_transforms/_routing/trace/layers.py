@@ -1,56 +1,18 @@
 """Tells the layers from the uses of the leaves: which operand is the weight, and by which axes."""
 
 import collections
-import dataclasses
 import math
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 from optim_transforms._core import paths
-from optim_transforms._routing.trace import gates, primitives, products
+from optim_transforms._routing.trace import primitives, products
 from optim_transforms._routing.trace.arrays import Arrays, are_losses, is_blank
-from optim_transforms._routing.trace.dataflow import Operation, downstream, upstream
+from optim_transforms._routing.trace.dataflow import Operation, upstream
 from optim_transforms._routing.trace.follow import Kind, Use
-from optim_transforms._routing.trace.products import Product
+from optim_transforms._routing.trace.prepared import PreparedWeights
+from optim_transforms._routing.trace.records import Layer, Record
 
 VECTOR = "a vector in a product"
-
-
-class Layer(NamedTuple):
-    """A product whose weight is a leaf. It has the leaf's axes, or why not, or neither.
-
-    One with neither has a single input or output, or is a depthwise convolution.
-    """
-
-    use: Use
-    product: Product | None = None
-    fault: str | None = None
-
-    @property
-    def operation(self) -> Operation:
-        """The product itself."""
-        return self.use.operation
-
-
-@dataclasses.dataclass
-class Record:
-    """What a function does with one leaf.
-
-    Attributes:
-        layers: Those whose weight it is.
-        lookups: The operations that read its rows.
-        unreadable: What else uses it, where that may be as a matrix.
-        lesser: The reason for the fallback, if it is used in no such way.
-        is_input: Whether it goes into another leaf's layer, as a table of positions does.
-        is_differentiated: Whether a backward pass reads it.
-    """
-
-    layers: list[Layer] = dataclasses.field(default_factory=list)
-    lookups: list[Operation] = dataclasses.field(default_factory=list)
-    unreadable: list[str] = dataclasses.field(default_factory=list)
-    lesser: str | None = None
-    is_input: bool = False
-    is_differentiated: bool = False
 
 
 class Layers:
@@ -59,32 +21,31 @@ class Layers:
     def __init__(self, arrays: Arrays, uses: Sequence[Use]) -> None:
         self._arrays = arrays
         self.records: dict[str, Record] = collections.defaultdict(Record)
-        # For each leaf, the products that only prepare it for a later one.
-        self._replaced: dict[str, list[Layer]] = collections.defaultdict(list)
         uses = sorted(_without_statistics(uses), key=lambda use: use.operation.order)
-        self._by_product: dict[Operation, list[Use]] = collections.defaultdict(list)
+        by_product: dict[Operation, list[Use]] = collections.defaultdict(list)
         for use in uses:
             record = self.records[use.view.leaf]
             record.lesser = "used only elementwise"
-            record.is_differentiated |= use.kind is Kind.BACKWARD and _is_direct(use)
+            record.is_differentiated |= use.kind is Kind.BACKWARD and use.is_direct
             if use.kind is Kind.PRODUCT:
-                self._by_product[use.operation].append(use)
-        for each in self._by_product.values():
-            self._read_product([use for use in each if _is_direct(use)])
+                by_product[use.operation].append(use)
+        for each in by_product.values():
+            self._read_product([use for use in each if use.is_direct])
         for record in self.records.values():
             _drop_power_iteration(record)
-        self._read_indirect()
-        opaque = self._read_unknown(uses)
-        layers = [layer.use for record in self.records.values() for layer in record.layers]
-        self._read_lookups(uses, [*layers, *opaque])
+        PreparedWeights(arrays, self.records, by_product).read()
+        self._read_unknown(uses)
+        weights = [layer.use for record in self.records.values() for layer in record.layers]
+        weights += [use for record in self.records.values() for use in record.opaque]
+        self._read_lookups(uses, weights)
         lookups = [operation for record in self.records.values() for operation in record.lookups]
-        self.operations = {*lookups, *(use.operation for use in (*layers, *opaque))}
+        self.operations = {*lookups, *(use.operation for use in weights)}
 
     def _read_product(self, uses: Sequence[Use]) -> None:
         """Finds the weight of a product among the views that have met no activation."""
         matrices = []
         for use in uses:
-            if _is_matrix(use):
+            if use.is_matrix:
                 matrices.append(use)
             else:
                 self._read_vector(use)
@@ -98,7 +59,7 @@ class Layers:
                 fault = f"is multiplied by {paths.label(rivals[0].view.leaf)}"
                 record.layers.append(Layer(use, fault=fault))
             else:
-                record.layers.append(_layer(use))
+                record.layers.append(Layer.of(use))
 
     def _read_vector(self, use: Use) -> None:
         record = self.records[use.view.leaf]
@@ -128,130 +89,18 @@ class Layers:
         (result,) = use.operation.outputs
         return use.other not in arrays.one_hot and not arrays.may_be_losses(use.other, result)
 
-    def _read_indirect(self) -> None:
-        """Reads the views that have been through a product, or have met an activation."""
-        weights = {
-            (layer.operation, layer.use.position)
-            for record in self.records.values()
-            for layer in record.layers
-        }
-        candidates = []
-        for uses in self._by_product.values():
-            for use in uses:
-                if _is_direct(use):
-                    continue
-                opposite = {other.view.leaf for other in uses if other.position != use.position}
-                if (use.operation, 1 - use.position) in weights or use.view.leaf in opposite:
-                    self.records[use.view.leaf].is_input |= not use.view.through
-                elif _is_in_place_of_a_weight(use):
-                    candidates.append(use)
-        operations = {operation for operation, _ in weights}
-        for use in candidates:
-            record = self.records[use.view.leaf]
-            if _gives_scores(use.operation, operations):
-                continue
-            if use.view.is_turned:
-                self._read_turned(use, operations)
-            elif use.view.through:
-                self._read_mixture(use)
-            elif record.is_input or gates.softmax_axes(use.other):
-                continue  # a table of positions, or the values of attention
-            elif use.other in self._arrays.activations:
-                record.layers.append(
-                    Layer(use, fault="is joined with an activation before a product")
-                )
-
-    def _read_turned(self, use: Use, layers: Collection[Operation]) -> None:
-        """Reads h @ (R @ W), unless R is an input and R @ W a layer."""
-        arrays = self._arrays
-        first = self._first_layer(use)
-        product = use.product
-        if use.other not in arrays.activations:
-            return
-        if first is None:
-            self._refuse_factor(use)
-            return
-        if any(self.records[x.view.leaf].is_input for x in self._by_product[first.operation]):
-            return  # a layer that reads learned tokens
-        before = first.use.product
-        is_reversed = before.inputs.isdisjoint(product.inputs)
-        if before.inputs & product.separate:
-            return
-        if is_reversed and before.outputs & product.separate and not _is_square(first.use):
-            return  # the keys of a fixed table of positions, head by head
-        factors = [operation.inputs[1 - position] for operation, position in use.view.through]
-        is_given = not arrays.given.isdisjoint(factors)
-        if not is_given and (use.other in arrays.given or arrays.data.isdisjoint(factors)):
-            self._replace(first, _layer(use))
-            return
-        opposite = [x for x in self._by_product[use.operation] if x.position != use.position]
-        has_a_weight = any(x.view.through and not x.view.is_turned for x in opposite)
-        if is_given and (has_a_weight or use.other not in arrays.given):
-            return  # an input layer, whose result meets a prepared weight
-        later = downstream(use.operation.outputs)
-        if is_given and is_reversed and later.isdisjoint(layer.outputs[0] for layer in layers):
-            return  # two towers, whose results the loss compares
-        preparing = {layer.operation for each in self._replaced.values() for layer in each}
-        if not arrays.share_an_input(factors, use.other, {*preparing, first.operation}):
-            fault = "is multiplied by an array that may be an input or a part of the weight"
-            self._replace(first, Layer(use, fault=fault))
-
-    def _refuse_factor(self, use: Use) -> None:
-        """Refuses A in h @ (tanh(A) @ B), which B has taken for its input."""
-        record = self.records[use.view.leaf]
-        if not (record.is_input or record.layers or use.is_masked or use.product.separate):
-            record.layers.append(Layer(use, fault="is multiplied by another parameter"))
-
-    def _read_mixture(self, use: Use) -> None:
-        """Reads a leaf that two products sum over in turn, one with gates and one with inputs."""
-        arrays = self._arrays
-        first = self._first_layer(use)
-        product = use.product
-        layers = self.records[use.view.leaf].layers
-        if first is None or first.product is None:
-            return
-        if not product.inputs | product.outputs <= first.product.outputs:
-            return
-        if arrays.are_gates(first.use.other):
-            self._replace(first, _layer(use))
-        elif use.other not in arrays.activations and use.other not in arrays.given:
-            return  # a fixed map of the layer's result
-        elif arrays.are_gates(use.other) and first in layers and not product.shared:
-            stack = first.product.with_stack(product.inputs)
-            layers[layers.index(first)] = first._replace(product=stack)
-        else:
-            fault = "is summed over by two products, either of which may mix a stack"
-            self._replace(first, Layer(use, fault=fault))
-
-    def _first_layer(self, use: Use) -> Layer | None:
-        """What was made of the first product that a view has been through."""
-        layers = [*self.records[use.view.leaf].layers, *self._replaced[use.view.leaf]]
-        first = use.view.through[0]
-        return next((x for x in layers if (x.operation, x.use.position) == first), None)
-
-    def _replace(self, first: Layer, layer: Layer) -> None:
-        """Takes `layer` for the true one, whose weight `first` has only prepared."""
-        name = layer.use.view.leaf
-        layers = self.records[name].layers
-        if first in layers:
-            layers.remove(first)
-            self._replaced[name].append(first)
-        layers.append(Layer(layer.use, fault=first.fault) if first.fault else layer)
-
-    def _read_unknown(self, uses: Sequence[Use]) -> list[Use]:
-        """Notes what cannot be read. Returns the unknown operations that may be layers."""
-        opaque = []
+    def _read_unknown(self, uses: Sequence[Use]) -> None:
+        """Notes the uses that cannot be read."""
         for use in uses:
             record = self.records[use.view.leaf]
             if use.kind is Kind.UNKNOWN and self._is_still_a_weight(use):
                 record.unreadable.append(f"is used by {use.operation.name}")
                 if use.view.holds_matrix:
-                    opaque.append(use)
+                    record.opaque.append(use)
             elif use.kind is Kind.BACKWARD and self._runs_only_backward(record):
                 record.unreadable.append(
                     "meets its input only in a backward pass, so trace the model and not the loss"
                 )
-        return opaque
 
     def _is_still_a_weight(self, use: Use) -> bool:
         if not use.view.through:
@@ -271,13 +120,13 @@ class Layers:
         """Notes the lookups of rows. The others pick whole matrices for a layer."""
         picking = {order for use in weights for order, _ in use.view.picks}
         for use in uses:
-            is_lookup = use.kind is Kind.LOOKUP and _is_direct(use) and len(use.view.shape) > 1
+            is_lookup = use.kind is Kind.LOOKUP and use.is_direct and len(use.view.shape) > 1
             if is_lookup and use.operation.order not in picking:
                 self.records[use.view.leaf].lookups.append(use.operation)
         for record in self.records.values():
             for layer in record.layers:
                 is_dot = layer.operation.name != primitives.CONVOLUTION
-                if is_dot and layer.use.other in self._arrays.one_hot and _is_direct(layer.use):
+                if is_dot and layer.use.other in self._arrays.one_hot and layer.use.is_direct:
                     record.lookups.append(layer.operation)
 
 
@@ -289,7 +138,7 @@ def _without_statistics(uses: Sequence[Use]) -> list[Use]:
 
     nearest: dict[str, int] = collections.defaultdict(lambda: 2)
     for use in uses:
-        if use.kind is Kind.PRODUCT and _is_direct(use) and _is_matrix(use):
+        if use.kind is Kind.PRODUCT and use.is_direct and use.is_matrix:
             nearest[use.view.leaf] = min(nearest[use.view.leaf], distance(use))
     return [use for use in uses if distance(use) <= nearest[use.view.leaf]]
 
@@ -300,55 +149,6 @@ def _drop_power_iteration(record: Record) -> None:
         feeding = upstream(layer.operation.inputs[layer.use.position] for layer in record.layers)
         layers = [layer for layer in record.layers if layer.operation.outputs[0] not in feeding]
         record.layers = layers or record.layers
-
-
-def _is_direct(use: Use) -> bool:
-    return not use.view.through and not use.view.is_mixed
-
-
-def _is_convolved(use: Use) -> bool:
-    return use.operation.name == primitives.CONVOLUTION and use.position == 0
-
-
-def _is_matrix(use: Use) -> bool:
-    if _is_convolved(use):
-        return use.view.holds_matrix
-    return not products.is_depthwise(use.operation) and products.is_matrix(use.product, use.view)
-
-
-def _is_in_place_of_a_weight(use: Use) -> bool:
-    """Whether a view is a matrix with no free axis but its own. An activation has its tokens."""
-    if _is_convolved(use) or use.operation.name == "reduce_sum" or not _is_matrix(use):
-        return False
-    free = products.positions(use.operation, use.position).free
-    return all(use.view.long_at([at]) for at in free)
-
-
-def _gives_scores(operation: Operation, layers: Collection[Operation]) -> bool:
-    """Whether a product is that of queries and keys: its softmax weighs other activations."""
-    scores = downstream(operation.outputs, products.is_no_product)
-    powers = [node for node in scores if any(writer.name == "exp" for writer in node.writers)]
-    readers = {reader for x in downstream(powers, products.is_no_product) for reader in x.readers}
-    return any(reader.name in primitives.PRODUCTS and reader not in layers for reader in readers)
-
-
-def _is_square(use: Use) -> bool:
-    """Whether the other operand of a product has as many outputs as inputs."""
-    summed, free, _ = products.positions(use.operation, 1 - use.position)
-    shape = use.other.shape
-    return math.prod(shape[at] for at in summed) == math.prod(shape[at] for at in free)
-
-
-def _layer(use: Use) -> Layer:
-    if _is_convolved(use):
-        return Layer(use, fault="is the input of a convolution")
-    product = use.product
-    if product.shared:
-        return Layer(use, fault=f"is reshaped so that axis {min(product.shared)} has two roles")
-    experts = use.view.long_at(gates.gated_positions(use.operation, use.position))
-    if use.view.long(product.inputs - experts):
-        product = product.with_stack(experts)
-    return Layer(use, product)
 
 
 def _is_plainer(ours: Iterable[Use], theirs: Iterable[Use]) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optim_transforms._routing.trace import products, views
-from optim_transforms._routing.trace.layers import Layer
+from optim_transforms._routing.trace.records import Layer
 from optim_transforms._routing.trace.views import Axis, Factor, Shape, View
 
 

@@ -75,11 +75,6 @@ def read(operation: Operation, position: int, view: View) -> Product:
     return Product(inputs=view.sources(summed), outputs=outputs, separate=separate)
 
 
-def is_matrix(product: Product, view: View) -> bool:
-    """Whether both sides are longer than 1."""
-    return bool(view.long(product.inputs) and view.long(product.outputs))
-
-
 def is_no_product(operation: Operation) -> bool:
     """A filter for the searches that end at the nearest products."""
     return operation.name not in primitives.PRODUCTS and is_forward(operation)

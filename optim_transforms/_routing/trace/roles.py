@@ -9,8 +9,9 @@ from optim_transforms._routing.tables import Reading, Role
 from optim_transforms._routing.trace import dataflow, fused, primitives
 from optim_transforms._routing.trace.adapters import Adapters
 from optim_transforms._routing.trace.arrays import Arrays
-from optim_transforms._routing.trace.layers import VECTOR, Layer, Layers, Record
+from optim_transforms._routing.trace.layers import VECTOR, Layers
 from optim_transforms._routing.trace.products import Product
+from optim_transforms._routing.trace.records import Layer, Record
 
 
 class Verdict(NamedTuple):
@@ -52,7 +53,10 @@ class Judge:
         if record.lookups:
             return Verdict("table", Reading(None, "a table"))
         if record.unreadable:
-            return Verdict("hidden", " and ".join(dict.fromkeys(record.unreadable)))
+            results = [node for use in record.opaque for node in use.operation.outputs]
+            is_last = bool(results) and self._before_a_layer.isdisjoint(results)
+            fault = " and ".join(dict.fromkeys(record.unreadable))
+            return Verdict("output" if is_last else "hidden", fault)
         layers = [layer for layer in record.layers if layer.product or layer.fault]
         if not layers:
             return self._lesser(record)
@@ -78,16 +82,18 @@ class Judge:
         return Verdict(role, Reading(None, record.lesser))
 
     def _of_weight(self, layers: Sequence[Layer]) -> Verdict:
-        faults = [layer.fault for layer in layers if layer.fault]
+        # The axes of a product that precedes no layer do not matter.
+        faults = [layer.fault for layer in layers if layer.fault and self._precedes(layer)]
         read = {layer: layer.product for layer in layers if layer.product}
         axes = next((product.matrix for product in read.values()), None)
         inner = [layer for layer in layers if self._follows(layer) and self._precedes(layer)]
-        if not inner and not faults and any(layer in self._adapters for layer in layers):
+        if not inner and not faults and any(layer in self._adapters for layer in read):
             return self._hidden(read, "an adapter")
         if not any(map(self._precedes, layers)):
             return Verdict("output", Reading(None, "an output layer"), axes)
         first = [product for layer, product in read.items() if not self._follows(layer)]
-        if any(a.inputs == b.outputs for a in first for b in read.values()):
+        later = [layer.use.product for layer in layers if self._follows(layer)]
+        if any(ours.inputs <= theirs.outputs for ours in first for theirs in later):
             return Verdict(
                 "table", Reading(None, "an input layer that is tied to a later one"), axes
             )

@@ -46,6 +46,53 @@ def test_a_linen_transformer_is_read_as_its_names_are(scan):
     assert linen(model, TOKENS) == {name: matrix for name, matrix in named.items() if matrix}
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_linen_decoder_with_grouped_queries_and_dense_experts(batch):
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            def rotated(x):
+                return x * 0.6 + jnp.concatenate([-x[..., 2:], x[..., :2]], -1) * 0.8
+
+            q, k, v = jnp.split(nn.DenseGeneral((6, 4), name="qkv")(nn.RMSNorm()(x)), [4, 5], 2)
+            mixed = jax.nn.dot_product_attention(rotated(nn.RMSNorm()(q)), rotated(k), v)
+            x += nn.DenseGeneral(8, axis=(2, 3), name="out")(mixed)
+            wi = self.param("wi", nn.initializers.zeros, (3, 8, 10))
+            wo = self.param("wo", nn.initializers.zeros, (3, 5, 8))
+            hidden = nn.glu(jnp.einsum("btd,edh->bteh", x, wi))
+            gates = nn.softmax(nn.Dense(3, name="router")(x))
+            return x + jnp.einsum("bteh,ehd,bte->btd", hidden, wo, gates), None
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            embed = nn.Embed(11, 8)
+            options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 2}
+            return embed.attend(nn.scan(Block, **options)(name="s")(embed(tokens), None)[0])
+
+    assert linen(Model(), jnp.zeros((batch, 6), jnp.int32)) == {
+        "s/qkv/kernel": Matrix((1,), (2, 3), (16, 4, 4)),
+        "s/out/kernel": Matrix((1, 2), (3,)),
+        "s/router/kernel": Matrix((1,), (2,)),
+        "s/wi": Matrix((2,), (3,), 2),
+        "s/wo": Matrix((2,), (3,)),
+    }
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_attention_from_learned_queries(heads):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            z = jnp.tile(self.param("latents", nn.initializers.zeros, (1, 5, 8)), (len(x), 1, 1))
+            z += nn.MultiHeadAttention(heads, name="read")(nn.LayerNorm()(z), nn.Dense(8)(x))
+            return nn.Dense(2)(z)
+
+    expected = {f"read/{n}/kernel": Matrix((0,), (1, 2)) for n in ("key", "value")}
+    found = linen(Model(), shapes((2, 7, 3)))
+    assert found == expected | {"read/out/kernel": Matrix((0, 1), (2,))}
+
+
 def test_rematerialized_layers_scanned_on_axis_1():
     class Block(nn.Module):
         @nn.compact

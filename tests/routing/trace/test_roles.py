@@ -48,6 +48,10 @@ SQUARE = {
     "one-hot inputs": (lambda x, y, a, b, c: mlp(x, a, b, c) @ a.T, "thh"),
     "a batch made inside": (lambda x, y, a, b, c: mlp(jnp.eye(4), a, b, c) @ a.T, "thh"),
     "a tied autoencoder": (lambda x, y, a, b, c: jnp.tanh(x @ a @ b) @ b.T @ a.T, "thu"),
+    "a tied head in chunks": (
+        lambda x, y, a, b, c: lax.map(lambda rows: mlp(x, a, b, c) @ rows.T, a.reshape(2, 2, 4)),
+        "thh",
+    ),
     "soft tokens": (lambda x, y, a, b, c: jax.nn.softmax(x @ a @ b @ a.T) @ a @ c, "tho"),
     "an argmax": (lambda x, y, a, b, c: c[(x @ a @ b).argmax(1)], "iot"),
     "a comparison": (lambda x, y, a, b, c: (x @ a @ b > 0) * y @ c @ c, "ioi"),
@@ -92,6 +96,14 @@ def test_a_vector_is_a_layer_only_as_a_head(name):
 
 def test_a_column_that_weighs_losses_is_no_layer():
     assert roles(lambda x, y, v, **w: jnp.mean(mlp(x, **w) ** 2, 0) @ v, v=(4, 1)) == "ihov"
+
+
+def test_a_head_inside_a_kernel_has_its_role_once_it_is_overridden():
+    def loss(p, x):
+        return jax.ffi.ffi_call("cross_entropy", shapes(()))(x @ p[0] @ p[1], p[2])
+
+    table = ot.trace_matrices(loss, shapes([(4, 4)] * 3), shapes((5, 4)), overrides={"2": None})
+    assert [*table.roles.values()] == ["input", "hidden", "output"]
 
 
 def test_a_layer_with_one_input_or_output_has_its_role():
