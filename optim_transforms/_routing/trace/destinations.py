@@ -124,6 +124,11 @@ class _Search:
 
     def _elementwise(self, operation: Operation, position: int, part: Part) -> _Moves:
         (result,) = operation.outputs
+        if part.piece and self._is_pairwise(operation):
+            other = operation.inputs[1 - position]
+            is_compared = bool(part.view.long_at(at for at, n in enumerate(other.shape) if n > 1))
+            self._attention[operation][position, is_compared].add(part.piece)
+            return
         part = part.moved(part.view.broadcast(result.shape, range(len(part.view.axes))))
         if operation.name not in primitives.AFFINE:
             self._note(self._ways, operation.name, part)
@@ -133,6 +138,13 @@ class _Search:
             if sum(bool(x.sources) for axis in part.view.axes for x in axis) < 2:
                 return  # it has no axis left that could count experts
         yield result, part
+
+    def _is_pairwise(self, operation: Operation) -> bool:
+        """Whether two activations are broadcast against each other, as for attention by hand."""
+        shape = operation.outputs[0].shape
+        return operation.name == "mul" and all(
+            x in self._arrays.activations and x.shape != shape for x in operation.inputs
+        )
 
     def _is_gate(self, factor: Node, part: Part) -> bool:
         """Whether a piece meets an activation, entry by entry, that is not made from itself."""
@@ -157,6 +169,9 @@ class _Search:
         gated = gates.gated_positions(operation, 1 - position)
         batch += tuple(at for at, paired in zip(summed, weight, strict=True) if paired in gated)
         own = tuple(x for at in batch for x in part.view.axes[at] if x.sources and x.length > 1)
+        # A scan over the experts and their weights is a batch too.
+        loops = self._layers.picks.get(operation, ())
+        own += tuple(x for at, axis in part.view.picks if at in loops for x in axis if x.sources)
         outputs = products.positions(operation, 1 - position).free
         has_matrices = is_summed and any(other.shape[at] > 1 for at in outputs)
         self._batches.add(own if has_matrices else ())

@@ -16,7 +16,13 @@ VECTOR = "a vector in a product"
 
 
 class Layers:
-    """The operations that are layers, and a record for each leaf."""
+    """The layers of one function.
+
+    Attributes:
+        operations: The products and lookups that are layers.
+        records: One for each leaf.
+        picks: For each product, the orders of the scans and lookups that pick its weight.
+    """
 
     def __init__(self, arrays: Arrays, uses: Sequence[Use]) -> None:
         self._arrays = arrays
@@ -37,7 +43,10 @@ class Layers:
         self._read_unknown(uses)
         weights = [layer.use for record in self.records.values() for layer in record.layers]
         weights += [use for record in self.records.values() for use in record.opaque]
-        self._read_lookups(uses, weights)
+        self.picks: dict[Operation, set[int]] = collections.defaultdict(set)
+        for use in weights:
+            self.picks[use.operation].update(order for order, _ in use.view.picks)
+        self._read_lookups(uses)
         lookups = [operation for record in self.records.values() for operation in record.lookups]
         self.operations = {*lookups, *(use.operation for use in weights)}
 
@@ -116,9 +125,9 @@ class Layers:
         inputs = [layer.use.other for layer in record.layers if layer.product]
         return bool(inputs) and all(x not in self._arrays.data and is_blank(x) for x in inputs)
 
-    def _read_lookups(self, uses: Sequence[Use], weights: Sequence[Use]) -> None:
+    def _read_lookups(self, uses: Sequence[Use]) -> None:
         """Notes the lookups of rows. The others pick whole matrices for a layer."""
-        picking = {order for use in weights for order, _ in use.view.picks}
+        picking = set().union(*self.picks.values())
         for use in uses:
             is_lookup = use.kind is Kind.LOOKUP and use.is_direct and len(use.view.shape) > 1
             if is_lookup and use.operation.order not in picking:

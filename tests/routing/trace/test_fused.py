@@ -50,6 +50,14 @@ def rotated_together(y):
     return jax.nn.dot_product_attention(*jnp.split(halves(both), 2, 1), v)
 
 
+def by_broadcasting(y):
+    def head(q, k, v):
+        return (jax.nn.softmax((q[:, None] * k).sum(-1))[..., None] * v).sum(1)
+
+    q, k, v = map(heads, jnp.split(y, 3, -1))
+    return jnp.stack([head(q[:, h], k[:, h], v[:, h]) for h in range(2)], 1)
+
+
 def cached(y):
     q, *rest = map(heads, jnp.split(y, 3, -1))
     k, v = (lax.dynamic_update_slice(jnp.zeros((9, 2, 4)), x, (1, 0, 0)) for x in rest)
@@ -89,6 +97,7 @@ FLAT = {
     "reshaped": (24, lambda y: attend(*y.reshape(5, 3, 2, 4).swapaxes(0, 1)), 3),
     "fused, heads in a loop": (24, lambda y: in_a_loop(*jnp.split(y, 3, -1)), 3),
     "rotated together": (24, rotated_together, 3),
+    "attention by broadcasting": (24, by_broadcasting, 3),
     "cached": (24, cached, 3),
     "in a kernel": (24, in_a_kernel, 3),
     "heads in a loop": (8, lambda y: in_a_loop(y, *[jnp.ones((5, 3)) @ np.ones((3, 8))] * 2), 1),
@@ -146,6 +155,9 @@ def test_experts_that_all_see_every_token():
     def gated_out(y, wo):
         return out(gated(*jnp.split(y, 2, -1)), wo)
 
+    def scanned_out(y, wo):
+        return lax.map(lambda pair: jnp.matmul(*pair), (y.swapaxes(0, 1), wo))
+
     def weighted_out(y, wo):
         return jnp.einsum("teh,ehd->td", y * jax.nn.softmax(jnp.ones((5, 3)))[..., None], wo)
 
@@ -153,6 +165,7 @@ def test_experts_that_all_see_every_token():
     assert read(out, (6, 3, 4), wo=wo) == Matrix((0,), (2,))
     assert read(gated_out, (6, 3, 8), wo=wo) == Matrix((0,), (2,), 2)
     assert read(lambda y, wo: gated_out(y.reshape(5, 3, 8), wo), (6, 24), wo=wo).blocks == 6
+    assert read(scanned_out, (6, 3, 4), wo=wo) == Matrix((0,), (2,))
     assert read(weighted_out, (6, 3, 4), wo=wo) == Matrix((0,), (2,))
     assert read(lambda y, wo: out(heads(y), wo), (6, 12), wo=wo) == Matrix((0,), (1,), 3)
     joined = read(lambda y, wo: jnp.einsum("teh,ehd->td", y, wo), (6, 3, 4), wo=wo)
