@@ -144,6 +144,10 @@ def _is_in_place_of_a_weight(use: Use) -> bool:
     """Whether a view is a matrix with no free axis but its own. An activation has its tokens."""
     if use.is_convolved or use.operation.name == "reduce_sum" or not use.is_matrix:
         return False
+    if use.view.through and not use.view.is_turned:
+        first, position = use.view.through[0]
+        if gates.softmax_axes(first.inputs[1 - position]):
+            return True  # a mixture for each example, whatever they are applied to
     free = products.positions(use.operation, use.position).free
     return all(use.view.long_at([at]) for at in free)
 
@@ -151,7 +155,12 @@ def _is_in_place_of_a_weight(use: Use) -> bool:
 def _gives_scores(operation: Operation, layers: Collection[Operation]) -> bool:
     """Whether a product is that of queries and keys: its softmax weighs other activations."""
     scores = downstream(operation.outputs, products.is_no_product)
-    powers = [node for node in scores if any(writer.name == "exp" for writer in node.writers)]
+    powers = [
+        node
+        for node in scores
+        if any(writer.name == "exp" for writer in node.writers)
+        and any(reader.name == "reduce_sum" for reader in node.readers)
+    ]
     readers = {reader for x in downstream(powers, products.is_no_product) for reader in x.readers}
     return any(reader.name in primitives.PRODUCTS and reader not in layers for reader in readers)
 

@@ -71,6 +71,11 @@ READ = {
         lambda w, h, p: each(h, (gates(h, p)[..., None, None] * w).sum(1)),
         STACK,
     ),
+    "each mixture on every example": (
+        (4, 6, 6),
+        lambda w, h, p: (h @ jnp.tensordot(gates(h, p), w, 1)).mean(0),
+        STACK,
+    ),
     "mixed by shares": ((4, 6, 6), lambda w, h, p: h @ jnp.tensordot(p["shares"], w, 1), STACK),
     "mixed afterwards": (
         (4, 6, 6),
@@ -184,6 +189,16 @@ def test_a_prepared_weight_straight_after_a_linear_input_layer():
     params = shapes([(6, 6)] * 3)
     table = ot.trace_matrices(lambda p, x: x @ p[0] @ (p[1] @ R) @ p[2], params, shapes((6, 6)))
     assert [*table.values()] == [None, IN_OUT, None]
+
+
+def test_an_exponential_between_prepared_weights_is_no_attention():
+    def model(params, x):
+        for w in params:
+            x = jnp.exp(x @ (R @ w))
+        return x
+
+    table = ot.trace_matrices(model, shapes([(6, 6)] * 4), shapes((5, 6)))
+    assert [*table.values()] == [None, IN_OUT, IN_OUT, None]
 
 
 def test_two_towers_end_before_their_results_are_compared():
