@@ -5,11 +5,13 @@ import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from flax import nnx
 
 import optim_transforms as ot
 from optim_transforms import Matrix
+from optim_transforms._core import paths
 from tests import models
 from tests.helpers import shapes
 
@@ -42,6 +44,53 @@ def test_a_linen_transformer_is_read_as_its_names_are(scan):
     model = models.LinenTransformer(scan)
     named = ot.find_matrices(jax.eval_shape(model.init, jax.random.key(0), TOKENS)["params"])
     assert linen(model, TOKENS) == {name: matrix for name, matrix in named.items() if matrix}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_linen_decoder_with_grouped_queries_and_dense_experts(batch):
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            def rotated(x):
+                return x * 0.6 + jnp.concatenate([-x[..., 2:], x[..., :2]], -1) * 0.8
+
+            q, k, v = jnp.split(nn.DenseGeneral((6, 4), name="qkv")(nn.RMSNorm()(x)), [4, 5], 2)
+            mixed = jax.nn.dot_product_attention(rotated(nn.RMSNorm()(q)), rotated(k), v)
+            x += nn.DenseGeneral(8, axis=(2, 3), name="out")(mixed)
+            wi = self.param("wi", nn.initializers.zeros, (3, 8, 10))
+            wo = self.param("wo", nn.initializers.zeros, (3, 5, 8))
+            hidden = nn.glu(jnp.einsum("btd,edh->bteh", x, wi))
+            gates = nn.softmax(nn.Dense(3, name="router")(x))
+            return x + jnp.einsum("bteh,ehd,bte->btd", hidden, wo, gates), None
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            embed = nn.Embed(11, 8)
+            options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 2}
+            return embed.attend(nn.scan(Block, **options)(name="s")(embed(tokens), None)[0])
+
+    assert linen(Model(), jnp.zeros((batch, 6), jnp.int32)) == {
+        "s/qkv/kernel": Matrix((1,), (2, 3), (16, 4, 4)),
+        "s/out/kernel": Matrix((1, 2), (3,)),
+        "s/router/kernel": Matrix((1,), (2,)),
+        "s/wi": Matrix((2,), (3,), 2),
+        "s/wo": Matrix((2,), (3,)),
+    }
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_attention_from_learned_queries(heads):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            z = jnp.tile(self.param("latents", nn.initializers.zeros, (1, 5, 8)), (len(x), 1, 1))
+            z += nn.MultiHeadAttention(heads, name="read")(nn.LayerNorm()(z), nn.Dense(8)(x))
+            return nn.Dense(2)(z)
+
+    expected = {f"read/{n}/kernel": Matrix((0,), (1, 2)) for n in ("key", "value")}
+    found = linen(Model(), shapes((2, 7, 3)))
+    assert found == expected | {"read/out/kernel": Matrix((0, 1), (2,))}
 
 
 def test_rematerialized_layers_scanned_on_axis_1():
@@ -124,6 +173,23 @@ def test_nnx_lora_with_dropout_and_batch_norm():
     assert found == {f"layers/1/{n}": IN_OUT for n in ("kernel", "lora/lora_a", "lora/lora_b")}
 
 
+def test_a_leaf_that_is_no_array_is_refused():
+    def split():
+        layers = [nnx.Linear(3, 3, rngs=nnx.Rngs(0)) for _ in range(3)]
+        return nnx.split(nnx.Sequential(*layers))
+
+    def trace(graph, params):
+        return ot.trace_matrices(lambda p, x: nnx.merge(graph, p)(x), params, shapes((2, 3)))
+
+    with nnx.var_defaults(hijax=True):
+        graph, params = split()
+        with pytest.raises(ValueError, match=r"cannot follow params\['layers/0/kernel'\].*hijax"):
+            trace(graph, params)
+    state = ot.muon(0.1, matrices=trace(*split())).init(params)
+    momentum = optax.tree.get(state.inner_state[0].inner_states["matrices"], "mu")
+    assert [*paths.named_leaves(momentum)] == ["layers/1/kernel"]
+
+
 def test_an_equinox_model_whose_functions_pass_untraced():
     model = eqx.filter_eval_shape(models.EquinoxTransformer, jax.random.key(0))
     dense = [f"attention/{n}_proj" for n in ("query", "key", "value", "output")]
@@ -141,7 +207,7 @@ def test_an_equinox_recurrence_and_transposed_convolution():
         return layers[2](layers[1](states.T))
 
     found = matrices(forward, [eqx.nn.GRUCell(3, 5, key=key), up, head], shapes((7, 3)))
-    assert found == {"0/weight_hh": OUT_IN, "1/weight": Matrix((1, 2), (0,))}
+    assert found == {"0/weight_hh": Matrix((1,), (0,), 3), "1/weight": Matrix((1, 2), (0,))}
 
 
 def test_haiku():
@@ -155,5 +221,5 @@ def test_haiku():
     assert matrices(model.apply, jax.eval_shape(model.init, jax.random.key(0), TOKENS), TOKENS) == {
         "a/w": Matrix((0, 2), (1,)),
         "b/linear/w": Matrix((1,), (2,)),
-        "lstm/linear/w": IN_OUT,
+        "lstm/linear/w": Matrix((0,), (1,), 4),
     }
