@@ -62,7 +62,8 @@ ROWS = {
 }
 
 
-def _devices(target: str) -> list[Any]:
+def devices(target: str) -> list[Any]:
+    """Eight devices of that kind, which can be compiled for and cannot run."""
     if target == "tpu":
         return topologies.get_topology_desc("v5e:2x4", "tpu").devices
     return topologies.get_topology_desc(
@@ -115,13 +116,14 @@ def main() -> None:
 
     results = {}
     for target in installed:
-        devices, records = _devices(target), []
+        available = devices(target)
+        records = []
         cases = [("muon", layout) for layout in args.layouts]
         cases += [(name, "stacked, on the layer axis") for name in ("zolotarev", "adamw")]
         for name, layout in cases:
-            records.append({"step": f"{name}: {layout}"} | first_order(name, layout, devices))
+            records.append({"step": f"{name}: {layout}"} | first_order(name, layout, available))
             report.save(args.json, results | {target: records})
-        results[target] = [*records, {"step": "natural_gradient"} | natural_gradient(devices)]
+        results[target] = [*records, {"step": "natural_gradient"} | natural_gradient(available)]
         report.show(f"{target}: compiled, and not run", results[target])
     report.save(args.json, results)
 

@@ -29,9 +29,9 @@ def _wrapped(wrapper: Any, recipe: Any) -> Any:
 
 RUNS = {
     "float32 adamw": (jnp.float32, TUNED.recipe),
-    "compensated": (BF16, _wrapped(ot.compensated, _half_adamw)),
-    "stochastically_rounded": (BF16, _wrapped(ot.stochastically_rounded, _half_adamw)),
-    "no wrapper": (BF16, _half_adamw),
+    "adamw": (BF16, TUNED.recipe),
+    "adamw, bfloat16 moments": (BF16, _half_adamw),
+    "compensated, bfloat16 moments": (BF16, _wrapped(ot.compensated, _half_adamw)),
     "optax.adamw": (BF16, _optax_adamw),
     "optax.adamw, compensated": (BF16, _wrapped(ot.compensated, _optax_adamw)),
 }
@@ -49,6 +49,7 @@ def measure(rate: float, steps: int) -> list[report.Record]:
             losses[name].append(last.loss)
         gaps = 100 * (np.array(losses[name]) / losses["float32 adamw"] - 1)
         record = {"run": name, "loss": float(np.mean(losses[name])), "% off": float(gaps.mean())}
+        record |= {"lowest": min(losses[name]), "highest": max(losses[name])}
         records.append(record | {"worst seed, % off": float(max(gaps, key=abs))})
     return records
 

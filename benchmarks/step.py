@@ -39,6 +39,15 @@ def _jax(tx: Any, reference: Callable[..., Any] | None) -> Entry:
     return Entry(partial(jax_runner, tx), reference)
 
 
+def _half(tx: Any) -> Entry:
+    """With bfloat16 parameters and gradients."""
+    return Entry(partial(jax_runner, tx, place=partial(jnp.asarray, dtype=BF16)), None)
+
+
+def _without_params(tx: Any) -> Any:
+    return tx._replace(update=lambda grads, state, params: tx.update(grads, state))
+
+
 def _rollfast(grads: Arrays) -> Runner:
     import rollfast
 
@@ -124,6 +133,25 @@ def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
                 "adamw, bfloat16 mu and nu": _jax(
                     ot.adamw(RATE, mu_dtype=BF16, nu_dtype=BF16), adamw
                 ),
+            },
+        ),
+        "rounding": (
+            workloads.MODEL,
+            4,
+            {
+                "adam, without rounding": _half(_without_params(ot.adam(RATE))),
+                "adam": _half(ot.adam(RATE)),
+                "compensated": _half(ot.compensated(ot.adam(RATE))),
+            },
+        ),
+        "idle": (
+            workloads.MATRICES,
+            1,
+            {
+                "muon, hold_idle=False": _jax(
+                    ot.muon(RATE, matrices=HIDDEN, hold_idle=False), muon
+                ),
+                "muon": _jax(ot.muon(RATE, matrices=HIDDEN), muon),
             },
         ),
         "int8": (

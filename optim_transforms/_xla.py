@@ -5,6 +5,7 @@ compiler in benchmarks/accelerators.py can, and for `from_host`, the tests of `p
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,9 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 HAS_XNNPACK_RACE = jax.__version_info__ < (0, 8, 2)
 # Before this, a step's results may lose their memory kind, or not compile with one.
 CAN_OFFLOAD = jax.__version_info__ >= (0, 10, 2)
+# The lengths between which `fused_sums` takes a run of entries in its one pass.
+_SHORTEST_RUN = 32
+_LONGEST_RUN = 2**13
 
 
 _by_platform = jax.extend.core.Primitive("by_platform")
@@ -66,6 +70,14 @@ def after(never: jax.Array | None, array: jax.Array) -> jax.Array:
     waiting = jnp.where(never, 0, array)
     # Inside a user's shard_map, a leaf that all devices share must not come to vary among them.
     return waiting if jax.typeof(waiting) == jax.typeof(array) else array
+
+
+def false_once_measured(norm: jax.Array) -> jax.Array:
+    """False, but on a CPU only when `norm` has been computed.
+
+    There XLA copies the parameters unless it knows that their norm is taken before they change.
+    """
+    return by_platform(norm < 0, cpu=lambda never: never, default=jnp.zeros_like)
 
 
 def sharding_barrier(array: jax.Array) -> jax.Array:
@@ -127,17 +139,32 @@ def tied_to(array: jax.Array, reference: jax.Array) -> jax.Array:
     return jnp.where(False, reference.astype(array.dtype), array)
 
 
-def fused_reduce(
-    pair: tuple[jax.Array, jax.Array], combine: Callable[..., jax.Array], axes: Sequence[int]
-) -> tuple[jax.Array, jax.Array]:
-    """Two reductions from 0. On a CPU, XLA would write out the input of a single one."""
-    zeros = tuple(array.dtype.type(0) for array in pair)
-    return jax.lax.reduce(pair, zeros, lambda a, b: tuple(map(combine, a, b)), axes)
+def fused_sums(arrays: Sequence[jax.Array], axes: Sequence[int], dtype: Any) -> list[jax.Array]:
+    """Several sums or counts in one pass, where XLA on a CPU would write out each input.
+
+    Such a pass adds one entry after another, so it takes only runs that float32 can sum well.
+    """
+    shape = arrays[0].shape
+    suffixes = (axes[at:] for at in range(len(axes) + 1))
+    inner = next(run for run in suffixes if math.prod(shape[axis] for axis in run) <= _LONGEST_RUN)
+    is_worthwhile = inner == axes or math.prod(shape[axis] for axis in inner) >= _SHORTEST_RUN
+    if is_worthwhile:
+        terms = [x.astype(jnp.uint32) if x.dtype == bool else x for x in arrays]
+        arrays = [jnp.expand_dims(x, inner) for x in fused_reduce(terms, jnp.add, inner)]
+    return [jnp.sum(array.astype(dtype), axes) for array in arrays]
 
 
 def fused_any(flags: jax.Array, axes: Sequence[int]) -> jax.Array:
     """`jnp.any`, whose input is not written out."""
     return jnp.logical_or(*fused_reduce((flags, flags), jnp.logical_or, axes))
+
+
+def fused_reduce(
+    arrays: Sequence[jax.Array], combine: Callable[..., jax.Array], axes: Sequence[int]
+) -> tuple[jax.Array, ...]:
+    """Two or more reductions from 0. On a CPU, XLA would write out the input of a single one."""
+    zeros = tuple(array.dtype.type(0) for array in arrays)
+    return jax.lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(combine, a, b)), axes)
 
 
 def reshard(array: jax.Array, target: NamedSharding) -> jax.Array:

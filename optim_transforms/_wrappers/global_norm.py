@@ -21,6 +21,11 @@ class Norm(NamedTuple):
     shifted: jax.Array
     shift: jax.Array
 
+    @classmethod
+    def of_sums(cls, sums: jax.Array) -> "Norm":
+        """The norm from the sums of the squares at each of `shifts`, along the first axis."""
+        return cls(shifted=elementwise.root(_in_range(*sums)), shift=_shift(sums[0]))
+
     @property
     def value(self) -> jax.Array:
         """The norm of the arrays themselves."""
@@ -39,14 +44,19 @@ class Norm(NamedTuple):
         return clipped, Norm(shifted=self.shifted * scale, shift=self.shift / shift)
 
 
+def shifts(dtype: np.dtype) -> tuple[float, float, float]:
+    """Three factors, at one of which the sum of the squares of any finite array is in range."""
+    far = 2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8)
+    return 1.0, far, 1 / far
+
+
 def global_norm(
     arrays: Arrays, dtype: np.dtype, counted: Mapping[str, jax.Array] | None = None
 ) -> Norm:
     """The norm of `arrays`, without those whose flag in `counted` is false."""
     flags = dict(counted or {})
     plain = _sum_of_squares(arrays, flags, dtype)
-    shift = jnp.where(plain < jnp.inf, jnp.ones_like(plain), 1 / _far(dtype))
-    shift = jnp.where(plain < 1 / _far(dtype), _far(dtype), shift)
+    shift = _shift(plain)
     total = _shifted(plain, shift, jax.tree.map(jnp.asarray, arrays), flags)
     return Norm(shifted=elementwise.root(total), shift=shift)
 
@@ -74,8 +84,15 @@ def _shifted_jvp(
     )
 
 
-def _far(dtype: np.dtype) -> float:
-    return 2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8)
+def _shift(plain: jax.Array) -> jax.Array:
+    """The one of `shifts` at which a sum of squares is in range, from the sum at 1."""
+    _, up, down = shifts(plain.dtype)
+    return jnp.where(plain < down, up, jnp.where(plain < jnp.inf, jnp.ones_like(plain), down))
+
+
+def _in_range(plain: jax.Array, raised: jax.Array, lowered: jax.Array) -> jax.Array:
+    shift = _shift(plain)
+    return jnp.where(shift == 1, plain, jnp.where(shift > 1, raised, lowered))
 
 
 def _in_a_second_pass(
@@ -89,9 +106,8 @@ def _in_a_second_pass(
 def _in_the_same_pass(
     plain: jax.Array, shift: jax.Array, arrays: Arrays, flags: Arrays
 ) -> jax.Array:
-    raised = _sum_of_squares(arrays, flags, plain.dtype, _far(plain.dtype))
-    lowered = _sum_of_squares(arrays, flags, plain.dtype, 1 / _far(plain.dtype))
-    return jnp.where(shift == 1, plain, jnp.where(shift > 1, raised, lowered))
+    others = (_sum_of_squares(arrays, flags, plain.dtype, by) for by in shifts(plain.dtype)[1:])
+    return _in_range(plain, *others)
 
 
 def _sum_of_squares(

@@ -2,23 +2,23 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optim_transforms import _xla
 from optim_transforms._core import dtypes, freezing, paths
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import MonitoredLeavesState, MonitoredState
-from optim_transforms._core.types import Arrays, DType, Init, PyTree
+from optim_transforms._core.types import Arrays, Init, PyTree
 from optim_transforms._engine import protocol, sharding
 from optim_transforms._inspect.metrics import FIGURES, LEAF_FIGURES
 from optim_transforms._numerics import elementwise, rounding
 from optim_transforms._routing import axes, tables
 from optim_transforms._routing.tables import Routing
-from optim_transforms._wrappers.global_norm import global_norm
+from optim_transforms._wrappers.global_norm import Norm, global_norm, shifts
 
 State = MonitoredState | MonitoredLeavesState
 
@@ -68,19 +68,42 @@ class Monitor:
     ) -> list[State]:
         """The states with this step's figures. `updates` are the `steps` once they are rounded."""
         dtype = states[0].gradient_norm.dtype
+        stacked = self._stack_axes(model)
+        sums = {}
+        for name, param in params.items():
+            arrays = {"update": steps.get(name)}
+            if self.per_leaf:
+                arrays |= {"param": param, "gradient": gradients.get(name)}
+            sums[name] = _sums(arrays, param, updates.get(name), stacked.get(name, []), dtype)
+
+        def total(quantity: str, length: int) -> jax.Array:
+            parts = (own[quantity].reshape(length, -1) for own in sums.values() if quantity in own)
+            return sum((jnp.sum(part, 1) for part in parts), jnp.zeros(length, dtype))
+
+        def rms(quantity: str, name: str, old: jax.Array) -> jax.Array:
+            if quantity not in sums.get(name, ()):
+                return jnp.zeros_like(old)
+            norm = Norm.of_sums(sums[name][quantity])
+            count = max(jnp.size(params[name]) / max(old.size, 1), 1)
+            return sharding.replicated(norm.shifted / math.sqrt(count) / norm.shift)
+
+        param_norm = (
+            Norm.of_sums(total("param", 3)) if self.per_leaf else global_norm(params, dtype)
+        )
         figures = {
             "gradient_norm": gradient_norm.astype(dtype),
-            "update_norm": global_norm(steps, dtype).value,
-            "param_norm": global_norm(params, dtype).value,
-            "lost_fraction": _lost_fraction(updates, params, dtype),
+            "update_norm": Norm.of_sums(total("update", 3)).value,
+            "param_norm": param_norm.value,
+            "lost_fraction": elementwise.divide(*total("lost", 2)),
         }
-        stacked = self._stack_axes(model)
-        arrays = dict(zip(LEAF_FIGURES, (gradients, steps, params), strict=True))
 
         def recorded(state: State) -> State:
-            fields = LEAF_FIGURES if self.per_leaf else ()
-            by_leaf = {f: _rms_of_each(arrays[f], stacked, getattr(state, f)) for f in fields}
-            return state._replace(step=optax.safe_increment(state.step), **figures, **by_leaf)
+            trees = {}
+            for field in LEAF_FIGURES if self.per_leaf else ():
+                old = paths.named_leaves(getattr(state, field))
+                new = {name: rms(field.removesuffix("_rms"), name, x) for name, x in old.items()}
+                trees[field] = paths.replace_leaves(getattr(state, field), new)
+            return state._replace(step=optax.safe_increment(state.step), **figures, **trees)
 
         return list(map(recorded, states))
 
@@ -96,41 +119,29 @@ class Monitor:
         }
 
 
-def _rms_of_each(arrays: Arrays, kept: dict[str, list[int]], previous: PyTree) -> PyTree:
-    """The tree `previous` with new figures, and with 0 for a leaf that `arrays` lacks."""
-    figures = {
-        name: _rms(arrays[name], kept.get(name, [])).astype(old.dtype)
-        if name in arrays
-        else jnp.zeros_like(old)
-        for name, old in paths.named_leaves(previous).items()
-    }
-    return paths.replace_leaves(previous, figures)
+def _sums(
+    arrays: dict[str, jax.Array | None],
+    param: jax.Array,
+    update: jax.Array | None,
+    kept: list[int],
+    dtype: np.dtype,
+) -> Arrays:
+    """One leaf's sums along all but the `kept` axes, from one pass over it.
 
-
-def _rms(array: Any, kept: list[int]) -> jax.Array:
-    sizes = jnp.abs(dtypes.as_array(array, dtypes.working_dtype(array)))
-    along = [at for at in range(sizes.ndim) if at not in kept]
-    largest = jnp.finfo(sizes.dtype).max
-    # In these units no square can leave the range of the dtype.
-    peak = jnp.max(sizes, along, initial=0, keepdims=True)
-    unit = jax.lax.stop_gradient(jnp.clip(peak, largest**-0.9, largest**0.9))
-    count = max(math.prod(sizes.shape[at] for at in along), 1)
-    rms = jnp.squeeze(unit, along) * elementwise.root(jnp.sum((sizes / unit) ** 2, along) / count)
-    return sharding.replicated(rms)
-
-
-def _lost_fraction(updates: Arrays, params: Arrays, dtype: DType) -> jax.Array:
-    totals = jnp.zeros(2, dtype)
-    for name, update in updates.items():
+    Each of `arrays` has the sums of its squares at three shifts. Under "lost" are the numbers of
+    the entries of `update` that rounding erases, and of those that are not 0.
+    """
+    terms = {}
+    for quantity, array in arrays.items():
+        if array is not None:
+            wide = dtypes.as_array(array, dtypes.wider(dtypes.working_dtype(array), dtype))
+            terms[quantity] = [elementwise.abs_square(wide * by) for by in shifts(dtype)]
+    if update is not None:
         moves = update != 0
-        erased = moves & rounding.is_absorbed(jnp.asarray(params[name]), update)
-        flags = erased.astype(jnp.uint32), moves.astype(jnp.uint32)
-        counts = _xla.fused_reduce(flags, jnp.add, _countable_axes(update.shape))
-        totals += jnp.stack([jnp.sum(count.astype(dtype)) for count in counts])
-    return elementwise.divide(*totals)
-
-
-def _countable_axes(shape: tuple[int, ...]) -> range:
-    """The last axes, as many as have fewer entries than a uint32 can count."""
-    first = next(at for at in range(len(shape) + 1) if math.prod(shape[at:]) < 2**32)
-    return range(first, len(shape))
+        terms["lost"] = [moves & rounding.is_absorbed(jnp.asarray(param), update), moves]
+    flat, structure = jax.tree.flatten(jax.lax.stop_gradient(terms))
+    if not flat:
+        return {}
+    along = [axis for axis in range(flat[0].ndim) if axis not in kept]
+    totals = _xla.fused_sums(flat, along, dtype)
+    return {name: jnp.stack(each) for name, each in structure.unflatten(totals).items()}

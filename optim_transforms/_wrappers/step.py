@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optim_transforms import _xla
 from optim_transforms._core import dtypes, paths, surroundings
 from optim_transforms._core.settings import Time
 from optim_transforms._core.states import GroupedState, GuardedState
@@ -182,6 +183,9 @@ def step(
             steps=steps,
             updates=updates,
         )
+        record = advanced_by_slot["monitor"][0]
+        never = _xla.false_once_measured(record.param_norm + record.update_norm)
+        updates = {name: _xla.after(never, update) for name, update in updates.items()}
     for slot, copies in advanced_by_slot.items():
         new = new.replace(slot, selected(taken, copies, old.by_slot[slot]))
     return updates, new

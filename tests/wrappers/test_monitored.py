@@ -53,10 +53,21 @@ def test_a_rounded_step_loses_nothing_and_has_the_norm_from_before(standard_prom
         assert (found["lost_fraction"], found["update_norm"]) == (0, pytest.approx(2e-3))
 
 
-def test_a_leaf_of_more_than_4_billion_entries_is_counted_in_parts():
+@pytest.mark.parametrize("shape", [(2**25,), (2**23, 4), (2**12, 2**13)])
+def test_more_entries_than_float32_can_count_one_by_one(shape):
+    w = jnp.ones(shape).at[: shape[0] // 4].set(0)
+    found = figures(ot.monitored(ot.sgd(1e-9)), w, jnp.ones(shape))
+    assert found["lost_fraction"] == pytest.approx(0.75, rel=1e-6)
+    assert found["update_norm"] == pytest.approx(1e-9 * 2**12.5, rel=1e-4)
+
+
+def test_no_integer_counts_the_entries_of_a_leaf():
+    """A leaf may have more than 2³² of them."""
     w, tx = jax.ShapeDtypeStruct((8, 2**15, 2**15), jnp.float32), ot.monitored(ot.sgd(0.1))
     text = jax.jit(tx.update).lower(w, jax.eval_shape(tx.init, w), w).as_text()
-    assert "-> (tensor<8xui32>, tensor<8xui32>)" in text
+    reductions = [line for line in text.splitlines() if "stablehlo.reduce" in line]
+    assert reductions
+    assert not any("i32>" in line.partition("->")[2] for line in reductions)
 
 
 def test_metrics_needs_no_monitor():
