@@ -26,7 +26,6 @@ nav:
       - state-format.md
       - performance.md
       - api.md
-      - upgrading.md
       - CONTRIBUTING.md
 validation:
   omitted_files: warn

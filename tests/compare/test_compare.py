@@ -162,7 +162,12 @@ def in_nnx(key):
     rngs = nnx.Rngs(key)
     dropout = nnx.Dropout(0.5, deterministic=True, rngs=rngs)
     return nnx.Sequential(
-        nnx.Linear(3, 8, rngs=rngs), nnx.tanh, dropout, nnx.Linear(8, 1, rngs=rngs)
+        nnx.Linear(3, 8, rngs=rngs),
+        nnx.tanh,
+        nnx.Linear(8, 8, rngs=rngs),
+        nnx.tanh,
+        dropout,
+        nnx.Linear(8, 1, rngs=rngs),
     )
 
 
