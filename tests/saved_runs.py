@@ -289,6 +289,11 @@ REFUSED = {
         lambda p: ot.guarded(optax.chain(optax.clip(9.0), ot.grouped(ot.adamw(rate), **LATE))),
         lambda p: ot.guarded(ot.grouped(optax.chain(optax.clip(9.0), ot.adamw(rate)), **LATE)),
     ),
+    "guard-behind-a-chain": _moved(
+        network,
+        lambda p: nested("averaged", optax.chain(nested("guarded"))),
+        lambda p: nested("guarded averaged"),
+    ),
     "around-multisteps": _moved(
         network,
         lambda p: nested("averaged", optax.MultiSteps(ot.adamw(rate), 2)),

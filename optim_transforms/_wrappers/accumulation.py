@@ -109,21 +109,24 @@ class Accumulation:
         time: Time,
         real_step: Callable[[], tuple[Arrays, Others]],
         others: Others,
+        integers: Arrays,
     ) -> tuple[jax.Array, Arrays, Arrays, Others]:
         """Whether a step is due, the updates, the sums to keep, and the `others` states.
 
         This is a true branch, since Muon must not run in between. Its results are written out, so
-        it returns the updates in the place of the sums, and they are told apart afterwards.
+        it returns the updates in the place of the sums, and they are told apart afterwards. The
+        `integers` are gradients that have no sum.
         """
+        places = batch.sums | integers
 
         def step() -> tuple[Arrays, Others]:
             updates, new = real_step()
-            return {name: _in_place_of(x, updates.get(name)) for name, x in batch.sums.items()}, new
+            return {name: _in_place_of(x, updates.get(name)) for name, x in places.items()}, new
 
         is_due = batch.size >= jnp.round(self.every(time)).astype(jnp.int32)
-        results, others = protocol.cond(is_due, step, lambda: (batch.sums, others))
+        results, others = protocol.cond(is_due, step, lambda: (places, others))
         updates = {name: jnp.where(is_due, x, 0) for name, x in results.items()}
-        sums = {name: jnp.where(is_due, 0, x) for name, x in results.items()}
+        sums = {name: jnp.where(is_due, 0, results[name]) for name in batch.sums}
         return is_due, updates, sums, others
 
     def stored(self, state: State, batch: Batch, is_due: jax.Array, counts: jax.Array) -> State:

@@ -62,7 +62,7 @@ class Call:
 
         # Optax alone gets the user's gradients and gives its own dtypes, if nothing changes them.
         is_touched = _changes_numbers(description)
-        is_narrow = core.has_half_buffers or not (core.holds_ours or is_touched)
+        is_narrow = core.is_rigid or not (core.holds_ours or is_touched)
         input_types = {}
         if is_narrow and not (description.accumulation or description.rounding):
             input_types = {
@@ -92,6 +92,21 @@ class Call:
         """Those of the trained leaves that have one, in at least float32."""
         return {name: x.update for name, x in self.trained.items() if x.update is not None}
 
+    @property
+    def integers(self) -> Arrays:
+        """The gradients of integer leaves, which another library may use to count or to store."""
+        return {
+            leaf.name: jnp.asarray(leaf.gradient)
+            for leaf in self.aligned.leaves
+            if _is_integer(leaf.gradient) and _is_integer(_like(leaf))
+        }
+
+    @property
+    def widens(self) -> bool:
+        """Whether the optimizer gets float32 where the user has half precision."""
+        is_narrow = any(dtypes.is_half(leaf.gradient) for leaf in self.trained.values())
+        return bool(self.halves) or (is_narrow and not self.input_types)
+
     def inputs(self, gradients: Arrays) -> PyTree:
         """The tree for the optimizer, with these gradients in place of the user's."""
 
@@ -110,7 +125,8 @@ class Call:
 
     def outputs(self, updates: Arrays) -> PyTree:
         """The tree that `update` returns: these updates, and zeros for the other leaves."""
-        updates = self.cast({name: x for name, x in updates.items() if name in self.trained})
+        known = self.trained.keys() | self.integers.keys()
+        updates = self.cast({name: x for name, x in updates.items() if name in known})
 
         def of_leaf(leaf: Leaf) -> Any:
             if leaf.name not in updates:
@@ -121,6 +137,11 @@ class Call:
 
 
 _NEED_PARAMS = {"average": "averaged", "monitor": "monitored", "rounding": "A rounding wrapper"}
+
+
+def _is_integer(leaf: Any) -> bool:
+    dtype = dtypes.dtype_of(leaf)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.integer)
 
 
 def _like(leaf: Leaf) -> Any:
@@ -176,6 +197,4 @@ def _halves(
                 "stage lies between grouped and the rounding wrapper. Put that wrapper outside."
             )
         return {}
-    # Optax's branches may not take float32 parameters beside half-precision buffers.
-    is_needed = scaled or description.monitor or not core.has_half_buffers
-    return halves if core.has_optimizer and is_needed else {}
+    return halves if core.has_optimizer and (scaled or not core.is_rigid) else {}

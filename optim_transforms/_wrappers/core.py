@@ -3,10 +3,12 @@
 That transformation may be any library's, so only its state can tell.
 """
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from optim_transforms._core import dtypes, freezing, nesting, paths, roles
@@ -19,6 +21,13 @@ from optim_transforms._core.states import (
 from optim_transforms._core.surroundings import Surroundings
 from optim_transforms._wrappers.description import Description, Slot
 
+_BRANCHING = (
+    optax.ApplyIfFiniteState,
+    optax.MultiStepsState,
+    optax.ConditionallyMaskState,
+    optax.ConditionallyTransformState,
+)
+
 
 class Core(NamedTuple):
     """Facts of the transformation inside.
@@ -26,13 +35,14 @@ class Core(NamedTuple):
     Attributes:
         holds_ours: Whether any of its stages is of this library.
         has_optimizer: Whether one is a complete optimizer, which rounds half-precision parameters.
-        has_half_buffers: Whether another library keeps buffers in half precision there.
+        is_rigid: Whether it needs the user's dtypes, since Optax branches between new and old
+            buffers there, and keeps some in half precision.
         wrappers: The states of our wrappers in it, behind a chain or a slot that was taken.
     """
 
     holds_ours: bool
     has_optimizer: bool
-    has_half_buffers: bool
+    is_rigid: bool
     wrappers: list[Any]
 
     @classmethod
@@ -43,7 +53,7 @@ class Core(NamedTuple):
         return cls(
             holds_ours=bool(stages),
             has_optimizer=any(isinstance(stage, OptimizerState) for stage in stages),
-            has_half_buffers=any(map(dtypes.is_half, foreign)),
+            is_rigid=any(map(dtypes.is_half, foreign)) and _holds(states, _BRANCHING),
             wrappers=[stage for stage in stages if isinstance(stage, nesting.WRAPPERS)],
         )
 
@@ -62,8 +72,9 @@ class Core(NamedTuple):
 
 
 def optimizer_count(state: Any) -> jax.Array:
-    """The count from which the first optimizer in `state` would draw its rounding bits."""
-    return paths.find(lambda node: isinstance(node, OptimizerState), state)[0].count
+    """The count from which the optimizers in `state` would draw their rounding bits."""
+    optimizers = paths.find(lambda node: isinstance(node, OptimizerState), state)
+    return functools.reduce(jnp.maximum, [optimizer.count for optimizer in optimizers])
 
 
 def refuse_late_groups_around_one_decision(description: Description) -> None:
@@ -87,23 +98,36 @@ def refuse_hidden_stages(
 
     `starts` has the late leaves that the description knows of.
     """
-    if (wrapper := _needs_real_steps(description)) and _accumulates(states):
+    counter = _counting_steps(description)
+    clipper = _judging_gradients(description)
+    wrapper = counter or clipper
+    if wrapper and any(map(nesting.accumulates, _in_series(states))):
         raise ValueError(
             f"{wrapper} would act on micro-batches, since it is around optax.MultiSteps, or around "
             "an accumulate that it cannot see. Use one accumulate, with no other stage in between."
         )
     groups = description.groups
-    if groups and groups.has_late_leaves and (core.holding(GuardedState) or _skips(states)):
+    if (
+        groups
+        and groups.has_late_leaves
+        and (core.holding(GuardedState) or _holds(states, optax.ApplyIfFiniteState))
+    ):
         raise ValueError(
             "With starts=, each group would skip steps by itself, and their schedules would drift "
             "apart. Take the guard or optax.apply_if_finite out, and put guarded around grouped."
         )
+    for guard in (stage for stage in _in_series(states) if isinstance(stage, GuardedState)):
+        if counter or (clipper and guard.scaling):
+            raise ValueError(
+                f"{wrapper} would see skipped steps or scaled gradients, since another stage lies "
+                "between it and guarded. Put guarded outside."
+            )
     late = (group for grouped in core.holding(GroupedState) for group in grouped.groups[1:])
     unknown = set().union(*map(freezing.members, late)).difference(starts)
-    if unknown and description.guard:
+    if unknown and (description.guard or description.limits):
         raise ValueError(
-            f"guarded cannot tell when {paths.label(min(unknown))} starts, since another stage "
-            "lies between it and grouped. Put that stage inside grouped."
+            f"A guard or a clip cannot tell when {paths.label(min(unknown))} starts, since another "
+            "stage lies between it and grouped. Put that stage inside grouped."
         )
 
 
@@ -120,29 +144,39 @@ def refuse_unused_weight(
         )
 
 
-def _needs_real_steps(description: Description) -> str | None:
-    guard = description.guard
-    groups = description.groups
+def _counting_steps(description: Description) -> str | None:
+    """A wrapper that must know which steps are really taken."""
     if description.average:
         return "averaged"
     if description.monitor:
         return "monitored"
-    if guard and guard.settings:
-        return "guarded"
-    if groups and (groups.max_norm or groups.has_late_leaves):
+    groups = description.groups
+    if groups and (groups.has_late_leaves or any(callable(x.source) for x in groups.settings)):
         return "grouped"
-    return "grouped" if groups and any(callable(x.source) for x in groups.settings) else None
+    return None
 
 
-def _accumulates(states: list[Any]) -> bool:
-    """Whether an accumulator holds back the whole step, and not one side of a partition."""
-    ends = (OptimizerState, optax.MaskedState)
-    found = paths.find(lambda node: isinstance(node, ends) or nesting.accumulates(node), states)
-    return any(map(nesting.accumulates, found))
+def _judging_gradients(description: Description) -> str | None:
+    """A wrapper that must see the gradient of the whole batch, at its true size."""
+    if description.guard and description.guard.settings:
+        return "guarded"
+    return "grouped" if description.limits else None
 
 
-def _skips(states: list[Any]) -> bool:
-    return bool(paths.find(lambda node: isinstance(node, optax.ApplyIfFiniteState), states))
+def _in_series(states: list[Any]) -> list[Any]:
+    """The states that act on the whole step, and not on one side of a partition."""
+    found = []
+
+    def ends(node: Any) -> bool:
+        found.append(node)
+        return isinstance(node, OptimizerState | optax.MaskedState)
+
+    paths.find(ends, states)
+    return found
+
+
+def _holds(states: list[Any], kind: type | tuple[type, ...]) -> bool:
+    return bool(paths.find(lambda node: isinstance(node, kind), states))
 
 
 def _is_all_ours(state: Any) -> bool:

@@ -144,4 +144,4 @@ def _sums(
         return {}
     along = [axis for axis in range(flat[0].ndim) if axis not in kept]
     totals = _xla.fused_sums(flat, along, dtype)
-    return {name: jnp.stack(each) for name, each in structure.unflatten(totals).items()}
+    return {name: jnp.stack(each) for name, each in jax.tree.unflatten(structure, totals).items()}

@@ -58,10 +58,20 @@ def run_core(
     )
     if absent or description.for_nnx:
         new = jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new))
-    if description.accumulation or description.groups or call.halves:
+    if description.accumulation or description.groups or call.widens:
         new = protocol.cast_like(new, old)
-    steps = paths.named_leaves(outputs)
-    return {name: step for name, step in steps.items() if name in gradients}, new
+    known = gradients.keys() | call.integers.keys()
+    return {name: x for name, x in paths.named_leaves(outputs).items() if name in known}, new
+
+
+def run_foreign(
+    description: Description, updates: PyTree, old: Any, params: PyTree, extra: dict[str, Any]
+) -> tuple[PyTree, Any]:
+    """`update` of another library, whose gradients need not be shaped like the parameters."""
+    if not (description.for_nnx and paths.find(paths.is_box, updates)):
+        return description.core.update(updates, old, params, **extra)
+    results = description.core.update(*_unboxed((updates, old, params)), **extra)
+    return jax.tree.unflatten(jax.tree.structure((updates, old)), jax.tree.leaves(results))
 
 
 def selected(taken: jax.Array | None, new: Any, old: Any, done: Sequence[jax.Array] = ()) -> Any:

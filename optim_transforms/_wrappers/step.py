@@ -12,7 +12,7 @@ from optim_transforms._core import dtypes, paths, surroundings
 from optim_transforms._core.settings import Time
 from optim_transforms._core.states import GroupedState, GuardedState
 from optim_transforms._core.types import Arrays, PyTree
-from optim_transforms._engine import half_params, masks
+from optim_transforms._engine import half_params, leaves, masks
 from optim_transforms._wrappers import core, groups
 from optim_transforms._wrappers.accumulation import Batch
 from optim_transforms._wrappers.call import Call
@@ -20,7 +20,7 @@ from optim_transforms._wrappers.description import Description, Slot, States
 from optim_transforms._wrappers.global_norm import global_norm
 from optim_transforms._wrappers.guard import Loss, unscaled
 from optim_transforms._wrappers.rounding import Compensation
-from optim_transforms._wrappers.run_core import run_core, selected, with_old_buffers
+from optim_transforms._wrappers.run_core import run_core, run_foreign, selected, with_old_buffers
 
 
 def update(
@@ -29,6 +29,8 @@ def update(
     """Lines the call up, and takes a step now or, with an accumulator, when one is due."""
     core.refuse_late_groups_around_one_decision(description)
     states = description.with_real_steps(description.take_apart(state))
+    if description.wrappers.keys() <= {"average"} and not core.Core.of(states.cores).holds_ours:
+        return _without_reading_gradients(description, updates, states, params, extra)
     call = Call.of(description, states, updates, params)
     core.refuse_hidden_stages(description, call.core, states.cores, description.starts(call.model))
     scale = None
@@ -127,16 +129,17 @@ def step(
             around = groups.inside(around, missed, factors)
             started.append(now.in_run >= group.start if group.start else None)
             moves = _both(taken, started[-1])
+        own = {name: x for name, x in clipped.items() if name in group.present}
         if moves is not None:
             around = dataclasses.replace(around, taken=moves, selected=[])
-        own = {name: x for name, x in clipped.items() if name in group.present}
-        # Zeros keep a NaN away from solvers and factorizations.
+            # Ones keep a NaN away from solvers, and a root's infinite slope away from derivatives.
+            own = {name: jnp.where(moves, gradient, 1) for name, gradient in own.items()}
         own_steps, advanced = run_core(
             description,
             call,
             group,
             state,
-            gradients=_or_zeros(moves, own),
+            gradients=own,
             params=params,
             around=around,
             extra=extra,
@@ -191,6 +194,21 @@ def step(
     return updates, new
 
 
+def _without_reading_gradients(
+    description: Description, updates: PyTree, states: States, params: PyTree, extra: dict[str, Any]
+) -> tuple[PyTree, Any]:
+    """At most an average, around an optimizer such as Optax's `dpsgd` or `lookahead`."""
+    outputs, new = run_foreign(description, updates, states.cores[0], params, extra)
+    if description.average:
+        leaves.require_params(params, "averaged")
+        core.refuse_hidden_stages(description, core.Core.of(states.cores), states.cores, ())
+        old = states.of("average")
+        time = Time.of(old.step, extra)
+        averaged = description.average.advance(old, paths.named_leaves(params), time)
+        states = states.replace("average", [averaged])
+    return outputs, description.put_together(States(states.by_slot, [new]))
+
+
 def _accumulated(
     description: Description,
     call: Call,
@@ -223,7 +241,9 @@ def _accumulated(
         return step(description, call, others, means, scale, batch.loss, sits_out, arguments)
 
     time = Time.of(real_steps, extra)
-    is_due, updates, sums, new = accumulation.when_due(batch, time, real_step, others)
+    is_due, updates, sums, new = accumulation.when_due(
+        batch, time, real_step, others, call.integers
+    )
     counts = new.of("guard").step > state.step if is_inside_guard else is_due
     state = accumulation.stored(state, batch._replace(sums=sums), is_due, counts)
     return updates, new.replace("accumulation", [state])

@@ -99,8 +99,8 @@ def guarded(
             loss by `metrics(state)["loss_scale"]`, and the guard divides the gradients by it. It
             halves where the loss is finite and the gradient is not, and doubles after 2,000 finite
             gradients.
-        max_skips: After this many skips in a row, a spike is let through. A step that is not
-            finite never is.
+        max_skips: After this many skips in a row, a spike is let through. A gradient or a loss
+            that is not finite never is.
 
     Examples:
         >>> tx, w = ot.guarded(ot.sgd(1.0), max_norm=1.0), jnp.zeros(2)
@@ -313,6 +313,8 @@ def _wrap(tx: AnyTransformation, slot: Slot, wrapper: Any) -> Wrapped:
     description = tx.description if isinstance(tx, Wrapped) else None
     if description is None:
         description = Description(core=optax.with_extra_args_support(tx))
+    elif slot == "placement" and description.placement:
+        description = Description(core=tx, inner=description)
     elif slot in description.order:
         # The whole state is placed, from outside.
         inner = dataclasses.replace(description, placement=None)

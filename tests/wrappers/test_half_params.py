@@ -135,6 +135,9 @@ ROUNDED_ONCE = {
         optax.GradientTransformation(*ot.adam(4e-3)), rates={"*": 0.25}
     ),
     "a later stage in a wrapper": ot.guarded(optax.chain(ot.adam(4e-3), optax.scale(0.25))),
+    "a later stage beside a half-precision buffer": ot.guarded(
+        optax.chain(optax.trace(0.0), ot.adam(4e-3), optax.scale(0.25))
+    ),
     "a fallback": ot.muon(1.0, fallback=ADAMW),
 }
 
@@ -153,6 +156,21 @@ def test_a_step_is_rounded_once_with_the_plain_optimizers_bits(standard_promotio
     np.testing.assert_array_equal(moved, constant(ADAMW, ONES, ONES, 20)[0])
     assert updates.dtype == BF16
     assert types(state) == types(tx.init(ONES))
+
+
+def test_the_bits_move_on_beside_an_optimizer_that_waits(standard_promotion):
+    params = {"a": ONES, "b": ONES}
+    inner = optax.partition({"a": ot.accumulate(ADAMW, 99), "b": ADAMW}, {"a": "a", "b": "b"})
+    pair = (constant(tx, params, params, 20)[0] for tx in (inner, ot.guarded(inner)))
+    chex.assert_trees_all_equal(*pair)
+
+
+def test_a_float16_buffer_of_optax_does_not_narrow_the_step(standard_promotion):
+    zeros = jnp.zeros(1, jnp.float16)
+    tx = ot.grouped(optax.sgd(2e-5, momentum=0.9), rates={"*": 5e3})
+    _, state, updates = constant(tx, zeros, zeros + 1e-3, 1)
+    np.testing.assert_allclose(np.float32(updates), -1e-4, rtol=2e-3)
+    assert types(state) == types(tx.init(zeros))
 
 
 def test_each_leaf_has_its_own_bits_and_a_derivative_passes_through():

@@ -175,6 +175,9 @@ def behind_a_chain(name):
         (nest(["late"], optax.apply_if_finite(ot.sgd(1.0), 5)), "guarded around grouped"),
         (nest(["late"], behind_a_chain("guarded")), "guarded around grouped"),
         (nest(["guarded"], behind_a_chain("late")), "Put that stage inside grouped"),
+        (ot.grouped(behind_a_chain("late"), max_norm=1.0), "Put that stage inside grouped"),
+        (nest(["averaged", "grouped", "guarded", "grouped"]), "Put guarded outside"),
+        (ot.grouped(behind_a_chain("guarded"), max_norm=1.0), "Put guarded outside"),
         (nest(["grouped"], behind_a_chain("compensated")), "would follow its rounding"),
         (nest(["monitored"], behind_a_chain("accumulate")), "monitored would act on micro"),
         *(
@@ -227,6 +230,32 @@ def test_a_gpu_gets_no_more_branches_than_the_optimizer_has(inner):
     tx = ot.averaged(ot.monitored(inner, per_leaf=True), 0.9)
     assert branches(ot.guarded(tx, max_norm=1.0, spikes=6, loss_scale=8)) == branches(inner)
     assert branches(ot.accumulate(inner, 2)) > branches(inner)
+
+
+@pytest.mark.parametrize("wrap", [ot.guarded, ot.for_nnx, lambda tx: ot.accumulate(tx, 1)])
+def test_an_update_that_optax_gives_an_integer_leaf_is_kept(standard_promotion, wrap):
+    params = {"w": jnp.ones(2), "n": jnp.array(3)}
+    inner = optax.partition({"w": ot.adam(0.1), "n": optax.identity()}, {"w": "w", "n": "n"})
+    assert run(wrap(inner), params, params, 1)[0]["n"] == 6
+
+
+@pytest.mark.parametrize("wrap", [ot.for_nnx, lambda tx: ot.averaged(tx, 0.9)])
+def test_gradients_for_each_example_reach_optax(standard_promotion, wrap):
+    inner, w = optax.contrib.dpsgd(0.1, 1.0, 0.0, 0), jnp.ones(2)
+    grads = jnp.ones((3, 2))
+    np.testing.assert_array_equal(run(wrap(inner), w, grads, 2)[0], run(inner, w, grads, 2)[0])
+
+
+def test_a_derivative_passes_a_skipped_step_of_optax(standard_promotion):
+    def end(b2, gradients):
+        tx, w = ot.guarded(optax.adam(0.1, b2=b2)), jnp.ones(())
+        state = tx.init(w)
+        for g in gradients:
+            updates, state = tx.update(jnp.float32(g), state, w)
+        return updates
+
+    slope = jax.grad(end)
+    assert slope(0.9, [np.nan, 1, 2]) == pytest.approx(slope(0.9, [1, 2]))
 
 
 def test_a_description_travels_on_a_transformation_and_not_through_replace():

@@ -222,3 +222,10 @@ def test_a_wrapper_around_placed_has_its_buffers_placed_too(kind):
     first = tx.init(params)
     assert_placed_alike(first, ot.placed(around(ot.adam(0.1)), params, shard_over="x").init(params))
     assert_placed_alike(jax.jit(stepper(tx))(params, first, params), (params, first))
+
+
+def test_one_placed_may_shard_and_another_offload():
+    params, inner = on(line(AUTO)), ot.adam(0.1)
+    twice = ot.placed(ot.placed(inner, params, shard_over="x"), params, memory_kind=HOST)
+    once = ot.placed(inner, params, shard_over="x", memory_kind=HOST)
+    assert_placed_alike(twice.init(params), once.init(params))
