@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import checks, dtypes, nesting, paths, surroundings
+from optim_transforms._core import checks, dtypes, nesting, paths, roles, surroundings
 from optim_transforms._core.settings import Setting, Time, setting
 from optim_transforms._core.states import AfterRateState, OptimizerState
 from optim_transforms._core.types import (
@@ -151,11 +151,29 @@ def _optimizer(
 
 def _on_the_optimizers_count(state: OptimizerState, extra: dict[str, Any]) -> dict[str, Any]:
     """Makes the blocks' schedules follow `count`, which a user may set to restart them."""
-    blocks = nesting.stages(state.inner_state, stop_at=OptimizerState)
-    counters = [block.step for block in blocks if hasattr(block, "step")]
+    counters = _counters(state.inner_state)
+    if not counters:
+        return extra
     # A block may have restarted, but the one that applies the rate has seen every step.
     missed = Time.of(state.count, extra).in_run - functools.reduce(jnp.maximum, counters)
     return dataclasses.replace(surroundings.current(extra), missed=missed).added_to(extra)
+
+
+def _counters(states: Any) -> list[jax.Array]:
+    """Those of the blocks that run at each step, without any of an empty side of a partition."""
+    counters = []
+    for node in paths.find(lambda x: roles.of(x) or isinstance(x, optax.MaskedState), states):
+        if isinstance(node, optax.MaskedState):
+            has_leaves = any(map(_holds_buffers, nesting.stages(node)))
+            counters += _counters(node.inner_state) if has_leaves else []
+        elif hasattr(node, "step") and not isinstance(node, nesting.WRAPPERS):
+            counters.append(node.step)
+    return counters
+
+
+def _holds_buffers(stage: Any) -> bool:
+    fields = [field for field, role in roles.of(stage).items() if role is roles.Role.BUFFERS]
+    return any(jax.tree.leaves(getattr(stage, field)) for field in fields)
 
 
 def _refuse_second_minus_sign(trial: signs.Trial, state: OptimizerState, tree: PyTree) -> None:

@@ -50,6 +50,18 @@ def shifts(dtype: np.dtype) -> tuple[float, float, float]:
     return 1.0, far, 1 / far
 
 
+def squares(array: jax.Array, dtype: np.dtype, shift: Scalar) -> jax.Array:
+    """The squared magnitudes of `array` times `shift`, in at least `dtype`."""
+    wide = dtypes.as_array(array, dtypes.wider(dtypes.working_dtype(array), dtype))
+    if isinstance(shift, jax.Array):
+        return elementwise.abs_square(leaves.apply(lambda x, by: x * by, wide, by=shift))
+    if shift == 1:
+        return elementwise.abs_square(wide)
+    # Without a step in between, XLA may square a constant shift first, which overflows.
+    sizes = jnp.abs(shift * wide)
+    return elementwise.abs_square(jnp.minimum(sizes, jnp.finfo(sizes.dtype).max))
+
+
 def global_norm(
     arrays: Arrays, dtype: np.dtype, counted: Mapping[str, jax.Array] | None = None
 ) -> Norm:
@@ -111,12 +123,10 @@ def _in_the_same_pass(
 
 
 def _sum_of_squares(
-    arrays: Arrays, flags: Arrays, dtype: np.dtype, shift: Scalar | None = None
+    arrays: Arrays, flags: Arrays, dtype: np.dtype, shift: Scalar = 1.0
 ) -> jax.Array:
     total = jnp.zeros((), dtype)
     for name, array in arrays.items():
-        wide = dtypes.as_array(array, dtypes.wider(dtypes.working_dtype(array), dtype))
-        wide = wide if shift is None else leaves.apply(lambda x, by: x * by, wide, by=shift)
-        own = jnp.sum(elementwise.abs_square(wide)).astype(dtype)
+        own = jnp.sum(squares(array, dtype, shift)).astype(dtype)
         total += jnp.where(flags[name], own, 0) if name in flags else own
     return total

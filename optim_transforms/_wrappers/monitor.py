@@ -18,7 +18,7 @@ from optim_transforms._inspect.metrics import FIGURES, LEAF_FIGURES
 from optim_transforms._numerics import elementwise, rounding
 from optim_transforms._routing import axes, tables
 from optim_transforms._routing.tables import Routing
-from optim_transforms._wrappers.global_norm import Norm, global_norm, shifts
+from optim_transforms._wrappers.global_norm import Norm, global_norm, shifts, squares
 
 State = MonitoredState | MonitoredLeavesState
 
@@ -134,8 +134,7 @@ def _sums(
     terms = {}
     for quantity, array in arrays.items():
         if array is not None:
-            wide = dtypes.as_array(array, dtypes.wider(dtypes.working_dtype(array), dtype))
-            terms[quantity] = [elementwise.abs_square(wide * by) for by in shifts(dtype)]
+            terms[quantity] = [squares(array, dtype, by) for by in shifts(dtype)]
     if update is not None:
         moves = update != 0
         terms["lost"] = [moves & rounding.is_absorbed(jnp.asarray(param), update), moves]

@@ -195,7 +195,7 @@ def test_every_default_can_be_injected(function):
 @each(OPTIMIZERS, WRAPPERS, quick=FEW)
 def test_resumes_bit_for_bit(row, tmp_path):
     tx, grads = row.build(), tree_for(row, 1)
-    params = tree_for(row) | {"w": normal(0, 3, 4, dtype=jnp.bfloat16)}
+    params = tree_for(row) | {"w": normal(0, 3, 4, dtype=row.narrowest)}
     state = tx.init(params)
     step = jax.jit(stepper(tx)).lower(params, state, grads).compile()
     for _ in range(3):

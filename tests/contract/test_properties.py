@@ -4,8 +4,10 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from hypothesis import strategies as st
 
+import optim_transforms as ot
 from tests.catalog import FEW, OPTIMIZERS, WRAPPERS, each
 from tests.helpers import all_finite, compilations, types
 
@@ -40,6 +42,10 @@ def test_state_keeps_its_types_and_stays_finite_and_compiles_once(row, data):
     exponents = data.draw(st.permutations([-30, 30, *data.draw(st.lists(st.integers(-30, 30)))]))
     rng, tx = np.random.default_rng(0), row.build()
     params = jax.tree.map(lambda s: s.draw(rng, s.param_dtype, 1.0), specs)
+    if "noisy" in row.traits:
+        params = optax.tree.cast(params, row.narrowest)
+    if row.takes("matrices"):
+        tx = row.build(matrices=ot.find_matrices(params))
     state = tx.init(params)
     expected = types(state)
     update = jax.jit(lambda grads, state, params: tx.update(grads, state, params, batch=None))

@@ -25,7 +25,11 @@ def main(address, processes, index, path):
         return jax.make_array_from_callback(shape, rows, lambda part: values[part])
 
     params = {"layers": [sharded(16, 16) for _ in range(5)], "bias": sharded(16)}
-    x, y, tx = sharded(32, 16), sharded(32, 16), ot.muon(0.02, weight_decay=0.1)
+    x, y, tx = (
+        sharded(32, 16),
+        sharded(32, 16),
+        ot.muon(0.02, weight_decay=0.1, matrices=ot.find_matrices(params)),
+    )
 
     def loss(params, x, y):
         for layer in params["layers"]:

@@ -198,7 +198,8 @@ def test_each_solver_on_a_mesh(kind, solver):
 )
 @pytest.mark.parametrize("mode", ["shard_map", "one axis of two", "pmap"])
 def test_inside_a_users_own_parallel_map(name, mode):
-    tx = (OPTIMIZERS | WRAPPERS)[name].build()
+    row = (OPTIMIZERS | WRAPPERS)[name]
+    tx = by_names(row.build) if row.takes("matrices") else row.build()
     params = {"w": normal(0, 4, 6), "u": normal(1, 4, 6), "b": normal(2, 6)}
     grads = random_like(3, jax.tree.map(lambda p: jnp.stack([p] * 4), params))
 

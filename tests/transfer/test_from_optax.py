@@ -78,7 +78,7 @@ def test_buffers_do_not_move_into_another_method(standard_promotion, old, new):
     ],
 )
 def test_setting_the_count_moves_the_applied_rate_with_the_logged_one(standard_promotion, build):
-    params = {"bias": jnp.ones(2)}
+    params = {"w": jnp.ones((2, 2)), "bias": jnp.ones(2)}
     tx = build(lambda step: 1.0 + step)
     state = run(tx, params, params, 3)[1]
     for old, count in ((state, 0), (state, 3), (tx.init(params), 7)):

@@ -62,7 +62,7 @@ def test_a_run_of_optax_continues_here(x64, name, options, rate):
 
 @each(OPTIMIZERS, WRAPPERS, quick=FEW)
 def test_a_stage_added_to_the_chain(row):
-    params, old = tree_for(row, dtype=jnp.bfloat16), row.at_rate(ramp(0.1, 0.01, 10))
+    params, old = tree_for(row, dtype=row.narrowest), row.at_rate(ramp(0.1, 0.01, 10))
     tx = optax.chain(optax.clip_by_global_norm(1e9), old)
     old_state = stepped(old, params)
     state = ot.transfer_state(old_state, tx, params)

@@ -299,3 +299,12 @@ def test_the_loss_scale_cannot_change_under_accumulated_gradients():
         assert ot.transfer_state(run(old, W, W + 1, 2)[1], new, W).step == 1
         with pytest.raises(ValueError, match="right after a real step"):
             ot.transfer_state(run(old, W, W + 1, 1)[1], new, W)
+
+
+@pytest.mark.parametrize("shape", [(), (400,)])
+def test_an_accelerators_norm_at_any_scale(shape):
+    """Under `vmap` a CPU takes the three sums too."""
+    tx, w = ot.guarded(ot.sgd(1.0)), jnp.zeros(shape)
+    scales = jnp.float32([0, 1e-30, 1, 1e30, np.inf])
+    norms = jax.jit(jax.vmap(lambda s: tx.update(w - s, tx.init(w), w)[1].gradient_norm))(scales)
+    np.testing.assert_allclose(norms, scales * w.size**0.5, rtol=1e-5)

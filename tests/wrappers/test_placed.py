@@ -17,7 +17,8 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 SHAPES = shapes({"w": (64, 128), "u": (6, 128), "bias": (128,), "odd": (3,)})
-MATRICES = ot.find_matrices(SHAPES)
+# The trees of these tests have names that say nothing, so every leaf of rank 2 is taken.
+MATRICES = {"[uw0-9]": ot.Matrix((0,), (1,))}
 OPTIMIZERS = {
     "int8": ot.adamw(0.1, mu_dtype=jnp.int8, nu_dtype=jnp.int8),
     "muon": ot.guarded(

@@ -84,6 +84,7 @@ def muon(
         learning_rate,
         _momentum(momentum, nesterov, mu_dtype),
         lambda found: [scale_by_shape(found, factor)],
+        is_adaptive=False,
         decay_for=partial(add_decayed_weights, weight_decay, cautious=cautious),
         mask=mask,
         coefficients=coefficients,
@@ -248,6 +249,7 @@ def _muon_family(
     coefficients: Any,
     matmul_dtype: DType | None,
     hold_idle: bool,
+    is_adaptive: bool = True,
     matrices: Routing | None,
     layout: str | None,
     fallback: AnyTransformation,
@@ -257,9 +259,11 @@ def _muon_family(
     checks.flags(hold_idle=hold_idle)
 
     def on_matrices(found: Routing, decay: Transformation) -> Transformation:
-        *statistics, scale = after(found)
-        direction = [before, orthogonalize_routed(Finder.of(found), function, dtype), *statistics]
-        rest = [scale, decay, scale_by_rate(rate)]
+        direction = [before, orthogonalize_routed(Finder.of(found), function, dtype), *after(found)]
+        rest = [decay, scale_by_rate(rate)]
+        # XLA joins a constant scale with the rate, and a step keeps its bits only if it still can.
+        if not is_adaptive:
+            rest.insert(0, direction.pop())
         if hold_idle:
             return chain_holding_idle(found, direction, rest)
         return optax.chain(*direction, *rest)
