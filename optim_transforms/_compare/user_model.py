@@ -39,9 +39,7 @@ def split(params: PyTree) -> tuple[PyTree, Constants]:
 
     params = jax.tree.map_with_path(as_array, params)
     named = paths.named_leaves(params := sharding.place(params, params))
-    trainable = paths.named_leaves(
-        jax.tree.map(lambda x: None if _is_statistic(x) else x, params, is_leaf=_is_statistic)
-    )
+    trainable = paths.named_leaves(paths.without_statistics(params))
     objects = {name: x for name, x in named.items() if not isinstance(x, jax.Array)}
     fixed = [n for n, x in named.items() if n not in trainable or not dtypes.is_floating(x)]
     arrays = {name: named[name] for name in fixed if name not in objects}
@@ -77,9 +75,3 @@ def loaded(batch: Any) -> Any:
             ) from None
 
     return jax.tree.map_with_path(load, batch)
-
-
-def _is_statistic(node: Any) -> bool:
-    """Whether `node` is a variable of Flax NNX, such as a `BatchStat`, that is no `Param`."""
-    kinds = {kind.__name__ for kind in type(node).__mro__ if kind.__module__.startswith("flax.nnx")}
-    return "Variable" in kinds and "Param" not in kinds

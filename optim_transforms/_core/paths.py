@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import optax
+from jax.tree_util import KeyPath
 
 from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import PyTree
@@ -126,6 +127,25 @@ def figures_like(params: PyTree, values: dict[str, Any]) -> PyTree:
     # A Flax box holds its parameter's sharding, which such an array cannot take.
     bare = jax.tree.map(unboxed, params, is_leaf=is_box)
     return replace_leaves(bare, dict.fromkeys(names) | values)
+
+
+def without_statistics(tree: PyTree) -> PyTree:
+    """`tree` with `None` for what Flax keeps beside its parameters, such as a running variance.
+
+    These are linen's `batch_stats`, and each variable of NNX that is no `Param`.
+    """
+
+    def is_statistic(path: KeyPath, node: object) -> bool:
+        if path[-1:] == (jax.tree_util.DictKey("batch_stats"),):
+            return True
+        classes = type(node).__mro__
+        names = {each.__name__ for each in classes if each.__module__.startswith("flax.nnx")}
+        return "Variable" in names and "Param" not in names
+
+    def kept(path: KeyPath, node: object) -> object:
+        return None if is_statistic(path, node) else node
+
+    return jax.tree.map_with_path(kept, tree, is_leaf=is_statistic, is_leaf_takes_path=True)
 
 
 def label(name: str) -> str:
