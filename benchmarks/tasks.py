@@ -1,8 +1,12 @@
-"""Four small training tasks, each with real data or a known solution, in the form of `compare`."""
+"""Small training tasks, each with real data or a known solution, in the form of `compare`.
+
+The tasks in `HELD_OUT` were fixed before any optimizer of this library ran on them. Choose no
+default and no recipe by them, and do not change them.
+"""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -137,7 +141,130 @@ def physics_informed() -> Task:
     return Task(loss, jax.jit(lambda key: model.init(key, jnp.zeros(2))), batches, 1000, error)
 
 
-TASKS = {
+def photograph() -> Task:
+    """A network from a pixel's position to its colour, by the held-out squared error in decibels.
+
+    The photograph is scikit-learn's of a temple, at a quarter of its size.
+    """
+    whole = datasets.load_sample_image("china.jpg")[:424] / 255
+    image = whole.reshape(106, 4, 160, 4, 3).mean((1, 3))
+    positions = np.float32(np.indices(image.shape[:2]).reshape(2, -1).T / 160)
+    colours = np.float32(image.reshape(-1, 3))
+    fixed = np.random.default_rng(0)
+    frequencies = np.float32(fixed.normal(0, 6, (2, 32)))
+    held_out, train = np.split(fixed.permutation(len(colours)), [len(colours) // 10])
+    model = _perceptron([64, 64, 64, 64, 3], nn.relu)
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        positions, colours = batch
+        phases = 2 * jnp.pi * positions @ frequencies
+        features = jnp.concatenate([jnp.sin(phases), jnp.cos(phases)], -1)
+        return jnp.mean((nn.sigmoid(model.apply(params, features)) - colours) ** 2)
+
+    def batches(seed: int) -> Iterator[Any]:
+        rng = np.random.default_rng(seed)
+        while True:
+            chosen = rng.choice(train, 256)
+            yield positions[chosen], colours[chosen]
+
+    @jax.jit
+    def decibels(params: Any) -> jax.Array:
+        return 10 * jnp.log10(loss(params, (positions[held_out], colours[held_out])))
+
+    return Task(loss, jax.jit(lambda key: model.init(key, jnp.zeros(64))), batches, 600, decibels)
+
+
+class _Autoencoder(nn.Module):
+    @nn.compact
+    def __call__(self, pixels: jax.Array, noise: jax.Array) -> jax.Array:
+        """The negative evidence lower bound of each image."""
+        code = _perceptron([96, 96, 2 * noise.shape[-1]], nn.gelu)(pixels)
+        mean, log_variance = jnp.split(code, 2, -1)
+        latent = mean + jnp.exp(log_variance / 2) * noise
+        logits = _perceptron([96, 96, 64], nn.gelu)(latent)
+        mismatch = optax.sigmoid_binary_cross_entropy(logits, pixels).sum(-1)
+        divergence = (jnp.exp(log_variance) + mean**2 - 1 - log_variance).sum(-1) / 2
+        return mismatch + divergence
+
+
+def autoencoder() -> Task:
+    """A variational autoencoder of scikit-learn's digits, by its bound on a held-out fifth.
+
+    Each pixel is drawn anew for each batch, as ink with the probability of its grey value.
+    """
+    greys = datasets.load_digits().data / 16
+    train, held_out = np.split(np.random.default_rng(0).permutation(len(greys)), [1437])
+    model = _Autoencoder()
+
+    def drawn(chosen: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        pixels = np.float32(rng.random((len(chosen), 64)) < greys[chosen])
+        return pixels, rng.standard_normal((len(chosen), 8), np.float32)
+
+    def batches(seed: int) -> Iterator[Any]:
+        rng = np.random.default_rng(seed)
+        while True:
+            yield drawn(rng.choice(train, 64), rng)
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        return model.apply(params, *batch).mean()
+
+    test = drawn(np.tile(held_out, 8), np.random.default_rng(2**20))
+    init = jax.jit(lambda key: model.init(key, *test))
+    return Task(loss, init, batches, 600, functools.partial(jax.jit(loss), batch=test))
+
+
+class _GraphNetwork(nn.Module):
+    @nn.compact
+    def __call__(self, bodies: jax.Array) -> jax.Array:
+        """The acceleration of each body, from its position and its mass."""
+        count = bodies.shape[1]
+        receivers, senders = np.nonzero(~np.eye(count, dtype=bool))
+        edges = jnp.concatenate([bodies[:, receivers], bodies[:, senders]], -1)
+        messages = _perceptron([48, 48, 48, 16], nn.silu)(edges)
+        received = messages.reshape(len(bodies), count, count - 1, -1).sum(2)
+        return _perceptron([48, 2], nn.silu)(jnp.concatenate([bodies, received], -1))
+
+
+def gravity() -> Task:
+    """A graph network learns the softened gravity of five bodies in a plane.
+
+    The score is the decimal logarithm of the relative error of the accelerations.
+    """
+    model = _GraphNetwork()
+
+    def systems(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        positions = rng.normal(size=(count, 5, 2))
+        masses = rng.uniform(0.5, 1.5, (count, 5, 1))
+        offsets = positions[:, None] - positions[:, :, None]
+        softened = (offsets**2).sum(-1, keepdims=True) + 0.25
+        accelerations = (masses[:, None] * offsets / softened**1.5).sum(2)
+        return np.float32(np.concatenate([positions, masses], -1)), np.float32(accelerations)
+
+    def batches(seed: int) -> Iterator[Any]:
+        rng = np.random.default_rng(seed)
+        while True:
+            yield systems(16, rng)
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        bodies, accelerations = batch
+        return jnp.mean((model.apply(params, bodies) - accelerations) ** 2)
+
+    test = systems(512, np.random.default_rng(2**20))
+
+    @jax.jit
+    def error(params: Any) -> jax.Array:
+        return jnp.log10(loss(params, test) / np.mean(test[1] ** 2)) / 2
+
+    return Task(loss, jax.jit(lambda key: model.init(key, test[0])), batches, 1000, error)
+
+
+def _perceptron(widths: Sequence[int], activation: Callable[..., Any]) -> nn.Sequential:
+    layers = [part for width in widths for part in (nn.Dense(width), activation)]
+    return nn.Sequential(layers[:-1])
+
+
+HELD_OUT = {"photograph": photograph, "autoencoder": autoencoder, "gravity": gravity}
+TASKS = HELD_OUT | {
     "transformer": language_model,
     "convolutional": convolutional,
     "recurrent": recurrent,
