@@ -29,20 +29,16 @@ class Task(NamedTuple):
     steps: int
     evaluate: Callable[[Any], Any]
 
-    def matrices(self) -> dict[str, ot.Matrix | None]:
-        batch = next(iter(self.batches(0)))
-        return ot.trace_matrices(self.loss, self.init(jax.random.key(0)), batch)
-
     def compare(self, optimizers: dict[str, Any], **options: Any) -> ot.Comparison:
         return ot.compare(optimizers, *self[:4], evaluate=self.evaluate, progress=False, **options)
 
 
-def language_model(width: int = transformer.WIDTH) -> Task:
+def language_model(width: int = transformer.WIDTH, layers: int = transformer.LAYERS) -> Task:
     """The demo's transformer, with the demo's weights for each seed, by its validation loss."""
     corpus = text.split(text.python_manual())
     return Task(
         transformer.loss,
-        lambda key: transformer.init(int(jax.random.key_data(key)[-1]), width),
+        lambda key: transformer.init(int(jax.random.key_data(key)[-1]), width, layers),
         functools.partial(training.batches, corpus),
         training.STEPS,
         functools.partial(training.validation_loss, corpus),

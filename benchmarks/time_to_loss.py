@@ -1,133 +1,126 @@
-"""Steps and seconds to tuned AdamW's validation loss, on the demo's transformer.
+"""The steps and seconds that Muon needs to reach the score of a tuned AdamW.
 
-1. Each optimizer gets the same number of trials over its rate and its momentum, on seed 0.
-2. AdamW, our Muon and Optax's each get the same number of further trials, over more settings.
-3. The target is AdamW's mean loss after 400 steps on fresh seeds. For each other optimizer, a
-   search finds the shortest run whose mean loss on those seeds reaches it. Each length has its own
-   schedule. The leaders also race to the refined AdamW's loss.
-4. The runs to the first target are made again and timed, taking turns every 10 steps.
-5. The leaders go through 1, 3 and 4 again at twice the width, from their best settings.
+1. `compare` searches each one's learning rate, momentum and weight decay over the same lists, and
+   AdamW's b2 as well. AdamW's mean score on seeds 1 to 3 is the target.
+2. A bisection finds the shortest run of Muon whose mean score on those seeds reaches the target.
+   Each length has its own schedule.
+3. A run of another length wants other settings, so `compare` searches Muon's again at that length,
+   and the bisection is repeated. The shorter of the two runs counts.
+4. Both optimizers are timed, taking turns.
 """
 
 import argparse
-import itertools
+import bisect
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import entrants, report, search
-from benchmarks.entrants import FIELD, REFINEMENTS
-from benchmarks.trials import Trials
-from optim_transforms.demo.training import STEPS, Contender
-from optim_transforms.demo.transformer import WIDTH
+import optim_transforms as ot
+from benchmarks import report
+from benchmarks.tasks import TASKS, Task
 
-TRIALS, FURTHER_TRIALS, LARGE_TRIALS = 12, 40, 8
-SEEDS, UNIT = (1, 2, 3), 10
-LEADERS = ("adamw", "adamw, refined", "muon", "muon, refined", "optax.contrib.muon, refined")
-Tuned = dict[str, tuple[Contender, int]]  # with the number of trials that each took
-
-
-def tune(trials: Trials, names: list[str]) -> Tuned:
-    """Stages 1 and 2."""
-    tuned: Tuned = {}
-    for name in names:
-        parent = REFINEMENTS[name].parent if name in REFINEMENTS else name
-        best, count = trials.tune(parent, FIELD[parent], STEPS, TRIALS)
-        if refinement := REFINEMENTS.get(name):
-            entrant = refinement.entrant(best)
-            best, further = trials.tune(name, entrant, refinement.steps, FURTHER_TRIALS)
-            count += further
-        tuned[name] = best, count
-    return tuned
+OPTIMIZERS = {"AdamW": ot.adamw, "Muon": ot.muon}
+MOMENTA = [0.4, 0.6, 0.8, 0.9, 0.95, 0.98]
+DECAYS = [0.0, 0.01, 0.03, 0.1, 0.3, 1.0]
+TRIED = {
+    "AdamW": {"b1": MOMENTA, "weight_decay": DECAYS, "b2": [0.9, 0.95, 0.99, 0.999]},
+    "Muon": {"momentum": MOMENTA, "weight_decay": DECAYS},
+}
+LENGTHS = 40  # that the bisection tells apart, up to AdamW's
+TURNS = 5
 
 
-def tune_again(trials: Trials, tuned: Tuned) -> Tuned:
-    """The rate and the momentum for another width, at the length of each one's last search."""
+def shortest_run(score: Callable[[int], float], target: float, baseline: int) -> int | None:
+    """The fewest steps that reach `target`, or `None` if twice the baseline's do not."""
+    unit = baseline // LENGTHS
+    first = unit if score(baseline) <= target else baseline + unit
+    lengths = range(first, first + baseline, unit)
+    place = bisect.bisect(lengths, False, key=lambda steps: score(steps) <= target)
+    return lengths[place] if place < len(lengths) else None
+
+
+def tuned(task: Task, name: str) -> report.Record:
+    """One optimizer's best settings, and its scores with them."""
+    result = task.compare({name: OPTIMIZERS[name]}, hyperparameters=TRIED[name])
+    print(f"{task.steps} steps\n{result}", flush=True)
+    row = result.rows[name]
     return {
-        name: trials.tune(
-            name,
-            entrants.by_rate_and_momentum(best),
-            REFINEMENTS[name].steps if name in REFINEMENTS else STEPS,
-            LARGE_TRIALS,
-        )
-        for name, (best, _) in tuned.items()
+        "optimizer": name,
+        "steps": task.steps,
+        "learning rate": row.learning_rate,
+        "hyperparameters": row.hyperparameters,
+        "score": row.loss,
+        "spread": float(np.ptp(row.losses)),
     }
 
 
-def mean_loss(trials: Trials, name: str, contender: Contender, steps: int) -> float:
-    return float(np.mean([trials.loss(name, contender, steps, seed) for seed in SEEDS]))
+def rerun(task: Task, record: report.Record, steps: int) -> ot.Comparison:
+    """Runs of another length with the settings of `record`."""
+    name = record["optimizer"]
+    optimizer = partial(OPTIMIZERS[name], **record["hyperparameters"])
+    shortened = task._replace(steps=steps)
+    return shortened.compare({name: optimizer}, learning_rates=[record["learning rate"]])
 
 
-def lengths(trials: Trials, tuned: Tuned, target_name: str) -> dict[str, int]:
-    """Stage 3. It leaves out the optimizers that do not reach the target in 400 steps."""
-    losses: dict[str, Callable[[int], float]] = {
-        name: partial(mean_loss, trials, name, contender) for name, (contender, _) in tuned.items()
-    }
-    target, found = losses.pop(target_name)(STEPS), {target_name: STEPS}
-    for name, loss in losses.items():
-        if steps := search.shortest_run(loss, target, STEPS, UNIT):
-            found[name] = steps
-    return found
+def race(task: Task) -> list[report.Record]:
+    """Stages 1 to 3: both at AdamW's length, and then Muon at the target, if it gets there."""
+    adamw = tuned(task, "AdamW")
+    muon = tuned(task, "Muon")
+
+    def steps_with(record: report.Record) -> int | None:
+        def score(steps: int) -> float:
+            return rerun(task, record, steps).rows["Muon"].loss
+
+        return shortest_run(score, adamw["score"], task.steps)
+
+    steps = steps_with(muon)
+    if steps is None:
+        return [adamw, muon]
+    best = muon
+    again = tuned(task._replace(steps=steps), "Muon")
+    fewer = steps_with(again)
+    if fewer is not None and fewer < steps:
+        best = again
+        steps = fewer
+    row = rerun(task, best, steps).rows["Muon"]
+    found = {"steps": steps, "score": row.loss, "spread": float(np.ptp(row.losses))}
+    return [adamw, muon, best | found | {"% of steps": round(100 * steps / task.steps)}]
 
 
-def seconds(trials: Trials, tuned: Tuned, found: dict[str, int]) -> dict[str, list[float]]:
-    """Stage 4, for each seed. Taking turns spreads the machine's drift over all of the runs."""
-    times: dict[str, list[float]] = {name: [] for name in found}
-    for seed in SEEDS:
-        runs = [trials.run(tuned[name][0], steps, seed, UNIT) for name, steps in found.items()]
-        for name, *reports in zip(found, *itertools.zip_longest(*runs), strict=True):
-            times[name].append(max(each.seconds for each in reports if each))
-    return times
+def add_times(task: Task, adamw: report.Record, muon: report.Record) -> None:
+    """Stage 4. Each figure is the median over the turns."""
 
+    def timed(record: report.Record) -> tuple[float, float]:
+        row = rerun(task, record, record["steps"]).rows[record["optimizer"]]
+        return row.step_seconds * record["steps"], row.compile_seconds
 
-def race(trials: Trials, tuned: Tuned) -> list[report.Record]:
-    found, leaders = lengths(trials, tuned, "adamw"), _leaders(tuned)
-    harder = lengths(trials, leaders, "adamw, refined") if "adamw, refined" in tuned else {}
-    times, records = seconds(trials, tuned, found), []
-    for name, (contender, count) in tuned.items():
-        record = {"optimizer": name, "trials": count, "rate": contender.settings["rate"]}
-        record[f"loss after {STEPS}"] = mean_loss(trials, name, contender, STEPS)
-        if name in found:
-            record |= {
-                "steps": found[name],
-                "loss then": mean_loss(trials, name, contender, found[name]),
-                "step ms": 1e3 * float(np.mean(times[name])) / found[name],
-                "seconds": float(np.mean(times[name])),
-                "% of steps": round(100 * found[name] / STEPS),
-                "% of seconds": round(100 * sum(times[name]) / sum(times["adamw"])),
-            }
-        records.append(record | {"steps to the refined AdamW": harder.get(name)})
-    return records
-
-
-def _leaders(tuned: Tuned) -> Tuned:
-    return {name: tuned[name] for name in LEADERS if name in tuned}
+    turns = [[timed(adamw), timed(muon)] for _ in range(TURNS)]
+    for record, (seconds, compiling) in zip((adamw, muon), np.median(turns, 0), strict=True):
+        record |= {"seconds": seconds, "compile, s": compiling}
+    muon["% of seconds"] = round(100 * muon["seconds"] / adamw["seconds"])
 
 
 def main() -> None:
-    everyone = [*FIELD, *REFINEMENTS]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--optimizers", nargs="+", choices=everyone, default=everyone)
-    parser.add_argument("--widths", nargs="+", type=int, default=[WIDTH, 2 * WIDTH])
-    parser.add_argument("--log", type=Path, default=Path("trials.jsonl"), help="every trial")
-    parser.add_argument("--resume", action="store_true", help="reuse the trials in the log")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     parser.add_argument("--json", type=Path, default=Path("time_to_loss.json"))
+    parser.add_argument("--resume", action="store_true", help="keep what the JSON has found")
+    parser.add_argument("--no-times", action="store_true", help="leave out stage 4")
     args = parser.parse_args()
-    if args.log.exists() and not args.resume:
-        parser.error(f"{args.log} exists. Pass --resume to go on from it, or another --log.")
-
-    tuned = tune(Trials(WIDTH, args.log), list(dict.fromkeys(["adamw", *args.optimizers])))
-    results = {}
-    for width in args.widths:
-        trials = Trials(width, args.log)
-        field = tuned if width == WIDTH else tune_again(trials, _leaders(tuned))
-        results[f"settings at width {width}"] = {n: c.settings for n, (c, _) in field.items()}
-        results[title := f"width {width}, means over seeds {SEEDS}"] = race(trials, field)
-        report.show(title, results[title])
+    results = json.loads(args.json.read_text()) if args.resume else {}
+    results.pop("machine", None)
+    for name in args.tasks:
+        task = TASKS[name]()
+        results[name] = results.get(name) or race(task)
+        adamw, _, *reaching = results[name]
+        if reaching and not args.no_times:
+            add_times(task, adamw, *reaching)
+        report.show(name, results[name])
         report.save(args.json, results)
 
 

@@ -1,76 +1,67 @@
 """What all the runs of a comparison share, and the checks of it that come before any training."""
 
 import dataclasses
+import inspect
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from optim_transforms._compare.progress import Begin
+from optim_transforms._compare.optimizer_function import OptimizerFunction
+from optim_transforms._compare.search import LEARNING_RATE, Settings
 from optim_transforms._compare.trainer import Point, Run, Trainer
-from optim_transforms._compare.user_model import loaded
-from optim_transforms._core import nesting, paths
-from optim_transforms._core.types import PyTree
+from optim_transforms._compare.user_model import checked_loss, loaded, split
+from optim_transforms._core.types import AnyTransformation, Batch, PyTree, ScalarOrSchedule
+from optim_transforms._routing.tables import Routing
+from optim_transforms._routing.trace.trace_matrices import trace_matrices
 
 _POINTS = 10  # on a learning curve
 
 
 @dataclasses.dataclass
 class Task:
-    """The arguments of `compare`, and a sentence for each doubt about its fairness."""
+    """The arguments of `compare` that describe the training."""
 
-    loss: Callable[..., Any]
+    loss: Callable[[PyTree, Batch], jax.Array]
     init: Callable[[jax.Array], PyTree]
-    batches: Callable[[int], Iterable[Any]]
+    batches: Callable[[int], Iterable[Batch]]
     steps: int
     evaluate: Callable[[PyTree], Any] | None
-    schedule: Callable[[float, int], Any]
-    doubts: list[str] = dataclasses.field(default_factory=list)
+    schedule: Callable[[float, int], ScalarOrSchedule]
 
-    def train(self, trainer: Trainer, begin: Begin, rate: float, seed: int) -> list[Point]:
-        """The learning curve of one run."""
-        stops = sorted({math.ceil(self.steps * (at + 1) / _POINTS) for at in range(_POINTS)})
-        on_steps = begin(f"learning rate {rate:.3g}, seed {seed}")
-        run = self._start(trainer, rate, seed, self.batches(seed))
-        return [*run.curve(stops, self.evaluate, on_steps)]
-
-    def check_and_compile(self, trainers: Mapping[str, Trainer]) -> dict[str, int]:
-        """Raises what errors it can before any training. Returns the bytes of each state."""
-        signatures = {"loss": "(params, batch)", "init": "(key)", "batches": "(seed)"}
-        signatures |= {"schedule": "(peak, steps)", "evaluate": "(params)"}
-        for argument, signature in signatures.items():
-            function = getattr(self, argument)
-            if not (callable(function) or (argument, function) == ("evaluate", None)):
-                kind = type(function).__name__
-                raise ValueError(f"{argument} must be a function {signature}, got a {kind}")
+    def __post_init__(self) -> None:
+        _check_function("loss", self.loss, "(params, batch)")
+        _check_function("init", self.init, "(key)")
+        _check_function("batches", self.batches, "(seed)")
+        if self.evaluate is not None:
+            _check_function("evaluate", self.evaluate, "(params)")
+        _check_schedule(self.schedule)
         self._rates(1e-3)
-        if not _are_equal(batch := self._first_batch(), self._first_batch()):
-            self.doubts.append(
-                "batches(seed) gives other batches each time, so the runs of a seed differ by "
-                "chance. Seed your loader's shuffling with its argument."
-            )
-        state_bytes: dict[str, int] = {}
-        for name, trainer in trainers.items():
-            try:
-                trainer.compile(run := self._start(trainer, 1e-3, 0, ()), batch)
-            except Exception as error:
-                error.add_note(f"compare was compiling the step of optimizers[{name!r}].")
-                raise
-            if self.evaluate and not state_bytes:
-                _check_score(self.evaluate(run.params()))
-            state_bytes[name] = sum(leaf.nbytes for leaf in jax.tree.leaves(run.state))
-            if paths.find(nesting.accumulates, run.state):
-                self.doubts.append(
-                    f"{name} accumulates gradients, so its schedule only advances at real steps. "
-                    "For it to end with the run, use lambda step: schedule(every * step)."
-                )
-            del run
-        return state_bytes
 
-    def _first_batch(self) -> Any:
+    def start(self, trainer: Trainer, settings: Settings, seed: int) -> Run:
+        """A run at its first step."""
+        numbers = {name: jnp.asarray(value) for name, value in settings.items()}
+        numbers[LEARNING_RATE] = self._rates(settings[LEARNING_RATE])
+        return trainer.start(numbers, self.init(jax.random.key(seed)), self.batches(seed))
+
+    def train(self, run: Run, on_steps: Callable[[int], object]) -> list[Point]:
+        """The learning curve of `run`."""
+        stops = {math.ceil(self.steps * (point + 1) / _POINTS) for point in range(_POINTS)}
+        return list(run.curve(sorted(stops), self.evaluate, on_steps))
+
+    def check_score(self, run: Run) -> None:
+        """Refuses an `evaluate` that gives no number."""
+        score = self.evaluate(run.params()) if self.evaluate else 0.0
+        if not hasattr(score, "__float__") or np.ndim(score):
+            raise ValueError(f"evaluate(params) must return one number, got {score!r}")
+
+    def first_batch(self) -> Batch:
+        """That of seed 0, from a loader that has passed its checks."""
         source = self.batches(0)
         if not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
             raise ValueError(f"batches(seed) must return an iterable, got {source!r}")
@@ -82,8 +73,34 @@ class Task:
             return loaded(batch)
         raise ValueError("batches(seed) gives no batch.")
 
-    def _start(self, trainer: Trainer, peak: float, seed: int, batches: Iterable[Any]) -> Run:
-        return trainer.start({"rates": self._rates(peak)}, self.init(jax.random.key(seed)), batches)
+    def matrices(self) -> Routing:
+        """The model's hidden matrices."""
+
+        def loss(model: PyTree, batch: Batch) -> jax.Array:
+            return checked_loss(self.loss, model, batch)
+
+        trained, rest = split(self.init(jax.random.key(0)))
+        try:
+            return trace_matrices(loss, rest.joined(trained), self.first_batch())
+        except ValueError as error:
+            error.add_note(
+                "compare was tracing the matrices. To choose them yourself, give it "
+                "partial(optimizer, matrices=..)."
+            )
+            raise
+
+    def is_repeatable(self) -> bool:
+        """Whether a seed gives the same batches each time."""
+        return _are_equal(self.first_batch(), self.first_batch())
+
+    def ignores_seed(self, seed: int) -> bool:
+        """Whether `seed` gives the batches and the first parameters that seed 0 gives."""
+        first = map(loaded, itertools.islice(self.batches(0), self.steps))
+        second = map(loaded, self.batches(seed))
+        if not all(map(_are_equal, first, second)):
+            return False
+        models = (split(self.init(jax.random.key(each))) for each in (0, seed))
+        return _are_equal(*models)
 
     def _rates(self, peak: float) -> jax.Array:
         """The rate of each step. These are traced, as some schedules refuse a traced peak."""
@@ -92,7 +109,8 @@ class Task:
             schedule = given if callable(given) else lambda _: given
             table = np.array(jax.vmap(schedule)(jnp.arange(self.steps + 1, dtype=jnp.int32)), float)
         table[-1] = np.fmax(table[-1], 0)  # only a method that looks one step ahead reads this
-        if table.ndim > 1 or not (is_valid := np.isfinite(table) & (table >= 0)).all():
+        is_valid = np.isfinite(table) & (table >= 0)
+        if table.ndim > 1 or not is_valid.all():
             step = 0 if table.ndim > 1 else np.argmin(is_valid)
             raise ValueError(
                 "schedule(peak, steps) must give one finite rate of at least 0 for each step, but "
@@ -101,12 +119,36 @@ class Task:
         return jnp.asarray(table)
 
 
-def _check_score(score: Any) -> None:
-    if not hasattr(score, "__float__") or np.ndim(score):
-        raise ValueError(f"evaluate(params) must return one number, got {score!r}")
+def trainer_for(optimizer: OptimizerFunction, task: Task) -> Trainer:
+    """The trainer of the runs that `Task.start` begins."""
+
+    def build(learning_rate: jax.Array, **hyperparameters: jax.Array) -> AnyTransformation:
+        def schedule(step: ArrayLike) -> jax.Array:
+            return learning_rate.at[jnp.asarray(step, jnp.int32)].get(mode="clip")
+
+        return optimizer(schedule, **hyperparameters)
+
+    return Trainer(build, task.loss)
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _check_function(argument: str, function: object, signature: str) -> None:
+    if not callable(function):
+        kind = type(function).__name__
+        raise ValueError(f"{argument} must be a function {signature}, got a {kind}")
+
+
+def _check_schedule(schedule: Callable[..., object]) -> None:
+    try:
+        inspect.signature(schedule).bind("peak", "steps")
+    except TypeError:
+        raise ValueError(
+            "schedule must be a function (peak, steps) that makes a schedule, since the peak is "
+            "searched. Write, for example, schedule=lambda peak, steps: "
+            "optax.cosine_decay_schedule(peak, steps)."
+        ) from None
+
+
+def _are_equal(first: PyTree, second: PyTree) -> bool:
     def is_same(a: jax.Array, b: jax.Array) -> bool:
         return a.shape == b.shape and bool(jnp.all((a == b) | (a != a)))
 

@@ -28,6 +28,8 @@ from optim_transforms._wrappers.average import averaged_params
 # The host loads this many batches, and then runs their steps without waiting for any but the last.
 # So loading is never timed, and a run that diverges is soon stopped.
 _CHUNK = 16
+# A run whose loss has grown so many times, and that has no finite score, has diverged.
+_BLOW_UP = 100
 
 
 class Point(NamedTuple):
@@ -128,6 +130,8 @@ class Run:
     batches: Iterator[Any]
     steps: int = 0
     seconds: float = 0.0
+    first_loss: float = math.inf
+    training_loss: float = math.inf  # its mean between the last two points of the curve
 
     def advance(self, steps: int) -> list[float]:
         """Takes some steps, and returns their losses."""
@@ -141,6 +145,8 @@ class Run:
         values = [self.trainer.step(self, batch) for batch in chunk]
         jax.block_until_ready((self.trained, self.state))
         self.seconds += time.perf_counter() - self.trainer.compile_seconds - start
+        if not self.steps:
+            self.first_loss = float(values[0])
         self.steps += steps
         return list(map(float, values))
 
@@ -151,8 +157,9 @@ class Run:
             params = averaged_params(self.state, params)
         elif _find(LOOK_AHEAD, self.state):
             params = actual_params(self.state, params)
-        elif found := _find(optax.contrib.ScheduleFreeState, self.state):
-            params = optax.contrib.schedule_free_eval_params(found[0], params)
+        else:
+            for state in _find(optax.contrib.ScheduleFreeState, self.state):
+                params = _schedule_free_mean(state, params)
         return self.rest.joined(params)
 
     def curve(
@@ -165,15 +172,32 @@ class Run:
         for stop in stops:
             losses: list[float] = []
             while self.steps < stop and math.isfinite(sum(losses)):
-                losses += self.advance(count := min(stop - self.steps, _CHUNK))
+                count = min(stop - self.steps, _CHUNK)
+                losses += self.advance(count)
                 on_steps(count)
-            score = sum(losses) / len(losses)
-            has_diverged = not math.isfinite(score)
+            self.training_loss = _finite_or_worst(sum(losses) / len(losses))
+            has_diverged = self.training_loss == math.inf
+            score = self.training_loss
             if evaluate and not has_diverged:
-                score = float(evaluate(self.params()))
-            yield Point(self.steps, self.seconds, score if math.isfinite(score) else math.inf)
+                score = _finite_or_worst(float(evaluate(self.params())))
+            if score == math.inf and self.training_loss > _BLOW_UP * abs(self.first_loss):
+                self.training_loss = math.inf
+            yield Point(step=self.steps, seconds=self.seconds, loss=score)
             if has_diverged:
                 return
+
+
+def _finite_or_worst(score: float) -> float:
+    return score if math.isfinite(score) else math.inf
+
+
+def _schedule_free_mean(state: optax.contrib.ScheduleFreeState, params: PyTree) -> PyTree:
+    """`params`, with the mean that Optax evaluates for the leaves that `state` trains."""
+    iterates = paths.named_leaves(state.z)
+    named = paths.named_leaves(params)
+    points = {name: named[name] for name in iterates}
+    means = optax.contrib.schedule_free_eval_params(state._replace(z=iterates), points)
+    return paths.replace_leaves(params, means)
 
 
 def _find(kinds: Any, state: Any) -> list[Any]:

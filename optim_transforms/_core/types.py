@@ -7,6 +7,7 @@ import jax
 import optax
 
 PyTree: TypeAlias = Any
+Batch: TypeAlias = Any
 Arrays: TypeAlias = dict[str, jax.Array]
 Init: TypeAlias = Callable[[PyTree], Any]
 Scalar: TypeAlias = float | jax.Array

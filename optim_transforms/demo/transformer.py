@@ -12,7 +12,7 @@ from optim_transforms._core.types import DType, PyTree
 BYTES, CONTEXT, WIDTH, HEAD_SIZE, LAYERS = 256, 32, 96, 32, 2
 
 
-def init(seed: int, width: int = WIDTH) -> PyTree:
+def init(seed: int, width: int = WIDTH, layers: int = LAYERS) -> PyTree:
     """Random parameters. Their names are all that Muon needs to find the hidden matrices."""
     rng = np.random.default_rng(seed)
 
@@ -34,7 +34,7 @@ def init(seed: int, width: int = WIDTH) -> PyTree:
     params = {
         "embedding": normal(BYTES, width, 0.1),
         "pos_embedding": normal(CONTEXT, width, 0.1),
-        "layers": [layer() for _ in range(LAYERS)],
+        "layers": [layer() for _ in range(layers)],
         "final_norm": np.ones(width, np.float32),
         "head": dense(width, BYTES),
     }

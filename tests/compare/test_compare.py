@@ -5,6 +5,7 @@ import sys
 from functools import partial
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,6 +87,96 @@ def test_a_search_compiles_nothing_after_its_first_run_and_keeps_no_arrays():
     for row in result.rows.values():
         assert row.trials[row.learning_rate / 2] > min(row.trials.values())
         assert row.trials[row.learning_rate * 2] > min(row.trials.values())
+
+
+def test_hyperparameters_are_searched_with_one_compilation():
+    def distance(w):
+        return np.sum((np.asarray(w) - 1) ** 2)
+
+    values = {"b1": [0, 0.3, 0.6, 0.9], "weight_decay": [0.0, 0.1]}
+    compare(learning_rates=[0.1], seeds=1, hyperparameters={"momentum": [0.5]})  # small programs
+    with compilations() as events:
+        both = {"ours": ot.adamw, "Optax's": optax.adamw}
+        result = compare(both, evaluate=distance, hyperparameters=values, seeds=1)
+    assert len(events) == 4  # an init and a step for each
+
+    row = result.rows["ours"]
+    assert row.hyperparameters == result.rows["Optax's"].hyperparameters
+    assert row.hyperparameters["b1"] < 0.9
+    fixed = {"": partial(ot.adamw, **row.hyperparameters)}
+    alone = compare(fixed, evaluate=distance, learning_rates=list(row.trials), seeds=1).rows[""]
+    assert alone.trials == pytest.approx(row.trials, rel=1e-2)
+    assert alone.learning_rate == row.learning_rate
+
+    header, first, *_ = (line.split() for line in repr(result).splitlines())
+    assert header[3:6] == ["b1", "weight_decay", "runs"]
+    assert first[2:4] == [f"{row.hyperparameters['b1']:g}", "0"]
+    assert int(first[4]) > len(row.trials) + 2
+    assert "The best weight_decay of ours, 0, is at the end" in "".join(result.warnings)
+    assert [axes.get_xlabel() for axes in result.plot().axes[3:]] == ["b1", "weight_decay"]
+
+
+def test_each_optimizer_may_have_its_own_hyperparameters():
+    three = {"SGD": ot.sgd, "Adam": lambda rate, **rest: ot.adam(rate, **rest), "plain": ot.sgd}
+    values = {"SGD": {"momentum": [0.5]}, "Adam": {"b1": [0.5]}}
+    result = compare(three, hyperparameters=values, learning_rates=[0.1], seeds=1)
+    assert {name: row.hyperparameters for name, row in result.rows.items()} == {
+        "SGD": {"momentum": 0.5},
+        "Adam": {"b1": 0.5},
+        "plain": {},
+    }
+    assert not result.warnings
+
+
+def test_the_matrices_are_traced_for_a_function_that_has_none_yet():
+    def deep(layers, x):
+        return jnp.mean((jnp.tanh(jnp.tanh(x @ layers[0]) @ layers[1]) @ layers[2]) ** 2)
+
+    def recipe(rate, matrices):
+        seen.append(matrices)
+        return ot.sgd(rate)
+
+    seen = []
+    both = {"traced": recipe, "given": partial(recipe, matrices="mine")}
+    compare(both, loss=deep, init=lambda _: [jnp.eye(3)] * 3, learning_rates=[0.1], seeds=1)
+    assert seen[0] == {"0": None, "1": ot.Matrix((0,), (1,)), "2": None}
+    assert seen[-1] == "mine"
+
+
+def test_runs_that_ignore_the_seed_name_no_leader():
+    both = {"SGD": ot.sgd, "Adam": ot.adam}
+    fixed = {"batches": lambda _: batches(0), "learning_rates": [0.1]}
+    same = compare(both, init=lambda _: jnp.zeros(3), **fixed)
+    assert "the runs of all seeds are one" in same.warnings[0]
+    assert "leads" not in repr(same)
+    assert "leads" in repr(compare(both, **fixed))
+
+
+def test_a_score_that_ties_at_small_learning_rates():
+    def misses(w):
+        return float(np.abs(np.asarray(w) - 1).max() > 1e-2)
+
+    def scaled(rate):  # only two learning rates, between two strides of the search, come so near
+        return ot.sgd(lambda step: rate(step) / 2)
+
+    row = compare({"": scaled}, evaluate=misses, seeds=1).rows[""]
+    assert row.trials[row.learning_rate] == 0
+    assert row.trials[0.256] == row.trials[4.096] == 1
+    assert min(row.trials) > 1e-5
+
+
+def test_an_evaluate_that_gives_nan_is_named():
+    with pytest.raises(ValueError, match=r"evaluate\(params\) gave no finite score"):
+        compare(evaluate=lambda w: math.nan)
+    wild = compare(evaluate=lambda w: math.nan, learning_rates=[10.0], steps=4, seeds=1)
+    assert "Every run of the search for SGD diverged" in wild.warnings[0]
+
+
+def test_a_placed_optimizer():
+    w = jax.device_put(jnp.eye(3, 8), NamedSharding(grid(AxisType.Auto), P()))
+    both = {"placed": lambda rate: ot.placed(ot.adam(rate), w, shard_over="x"), "plain": ot.adam}
+    rows = compare(both, init=lambda _: w, learning_rates=[0.1], seeds=1).rows
+    assert rows["placed"].loss == pytest.approx(rows["plain"].loss, rel=1e-5)
 
 
 def test_a_run_that_diverges_stops_early_and_the_result_says_so():
@@ -181,9 +272,9 @@ def test_a_module_with_functions_and_keys_stays_usable(make):
         return jnp.mean((jax.vmap(model)(x)[:, 0] - x[:, 0]) ** 2)
 
     model, x = make(jax.random.key(0)), next(batches(9))
-    before, muon = error(model, x), partial(ot.muon, matrices=ot.trace_matrices(error, model, x))
+    before = error(model, x)
     result = compare(
-        {"Muon": muon, "Adam": optax.adam},
+        {"Muon": ot.muon, "Adam": optax.adam},
         loss=error,
         init=lambda _: model,
         evaluate=lambda model: error(model, x),
@@ -202,7 +293,7 @@ def test_sharded_parameters_stay_so(kind):
         seen.append((w.sharding.is_equivalent_to(rows, 2), len(events)))
         return np.sum(np.asarray(w) ** 2)
 
-    both = {"Muon": ot.muon, "Adam": optax.adam}
+    both = {"Muon": partial(ot.muon, matrices={}), "Adam": optax.adam}
     options = {"evaluate": evaluate, "learning_rates": [0.1], "seeds": 1}
     with compilations() as events:
         sharded = compare(both, init=lambda _: jax.device_put(jnp.eye(3, 8), rows), **options)
@@ -261,6 +352,34 @@ def test_optaxs_schedule_free_is_scored_at_its_mean_as_ours_is():
     assert rows["ours"].loss == pytest.approx(rows["Optax's"].loss, rel=1e-4)
 
 
+def test_optaxs_schedule_free_with_a_frozen_leaf():
+    both = {
+        "ours": lambda rate: ot.grouped(ot.schedule_free_adamw(rate), frozen="b"),
+        "Optax's": lambda rate: ot.grouped(optax.contrib.schedule_free_adamw(rate), frozen="b"),
+    }
+    rows = compare(
+        both,
+        loss=lambda p, x: loss(p["w"] + p["b"], x),
+        init=lambda key: {"w": init(key), "b": jnp.ones(3)},
+        evaluate=lambda p: p["w"][0] + p["b"][0],
+        learning_rates=[0.1],
+        seeds=1,
+    ).rows
+    assert rows["ours"].loss == pytest.approx(rows["Optax's"].loss, rel=1e-4)
+
+
+def test_linens_batch_statistics_are_held():
+    norm = nn.BatchNorm(use_running_average=True)
+    result = compare(
+        loss=lambda variables, x: jnp.mean(norm.apply(variables, x) ** 2),
+        init=lambda key: norm.init(key, jnp.ones((1, 3))),
+        evaluate=lambda variables: variables["batch_stats"]["var"][0],
+        learning_rates=[0.1],
+        seeds=1,
+    )
+    assert result.rows["SGD"].loss == 1
+
+
 def test_what_may_be_unfair_is_flagged():
     seeds, slow = itertools.count(), {"slow": lambda rate: ot.accumulate(ot.sgd(rate), 2)}
     result = compare(slow, batches=lambda _: batches(next(seeds)), learning_rates=[0.1], seeds=1)
@@ -295,6 +414,18 @@ ONCE = batches(0)
         ({"evaluate": lambda w: w}, "must return one number"),
         ({"schedule": lambda peak, steps: lambda t: -peak}, "gives -0.001.* at step 0"),
         ({"batches": lambda _: [{"file": "a.png"}] * 20}, r"batch\['file'\] must be a numeric"),
+        ({"schedule": optax.constant_schedule(0.1)}, "that makes a schedule"),
+        ({"hyperparameters": [0.9]}, "must be a dict"),
+        ({"hyperparameters": {"b1": [0.9]}}, r"'b1', which is not among .*\['SGD'\]: momentum"),
+        ({"hyperparameters": {"Adam": {"b1": [0.9]}}}, "'Adam', which is not in optimizers"),
+        ({"hyperparameters": {"learning_rate": [0.1]}}, "as learning_rates="),
+        ({"hyperparameters": {"momentum": 0.9}}, "a list of numbers"),
+        ({"hyperparameters": {"momentum": []}}, "a list of numbers"),
+        ({"hyperparameters": {"momentum": [0.9, 0.8]}}, "ascending order"),
+        ({"hyperparameters": {"momentum": [None, 0.8]}}, "must be a number"),
+        ({"hyperparameters": {"nesterov": [False, True]}}, "must be a number"),
+        ({"hyperparameters": {"momentum": [0.5, 0.8, 0.9, 9.5]}}, "momentum must be in"),
+        ({"optimizers": {"Muon": ot.muon}}, "no hidden matrix"),
         ({"steps": 0}, "steps must be"),
         ({"seeds": 0}, "seeds must be"),
         ({"learning_rates": 0.1}, "must be a list"),
