@@ -50,8 +50,7 @@ class Polar:
         function = self.coefficients
         if not (isinstance(function, Rational) or newton_schulz_16_bit.suits_float16(function)):
             return None
-        precision = jax.lax.Precision.HIGH if self.platform == "tpu" else jax.lax.Precision.DEFAULT
-        return Half(jnp.float16, precision=precision)
+        return Half(jnp.float16, is_emulated=self.platform == "tpu")
 
     def _lift(self, x: jax.Array) -> jax.Array:
         half = self._half(x.dtype)

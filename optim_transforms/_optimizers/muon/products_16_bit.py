@@ -23,12 +23,13 @@ class Half:
     Attributes:
         dtype: float16 or bfloat16.
         is_split: Whether an operand is the sum of two 16-bit parts. That takes three passes.
-        precision: What the device is told. A TPU would round float16 to bfloat16 by default.
+        is_emulated: Whether the rounded operands stay float32, for a TPU, which has no float16
+            product. `Precision.HIGH` is then three passes in bfloat16, which carry their 11 bits.
     """
 
     dtype: DType
     is_split: bool = False
-    precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
+    is_emulated: bool = False
 
     def split(self) -> "Half":
         """The same format, in three passes."""
@@ -90,9 +91,13 @@ def _is_tall(x: jax.Array) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _one_pass(half: Half, left: jax.Array, right: jax.Array) -> jax.Array:
+    if half.is_emulated:
+        return jnp.matmul(half.round(left), half.round(right), precision=jax.lax.Precision.HIGH)
     shift = FLOAT16_SHIFT if half.dtype == jnp.float16 else 1
     operands = ((shift * half.round(x)).astype(half.dtype) for x in (left, right))
-    shifted = jnp.matmul(*operands, precision=half.precision, preferred_element_type=jnp.float32)
+    shifted = jnp.matmul(
+        *operands, precision=jax.lax.Precision.DEFAULT, preferred_element_type=jnp.float32
+    )
     return shifted / shift**2
 
 

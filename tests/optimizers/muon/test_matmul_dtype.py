@@ -80,6 +80,13 @@ def test_one_pass_is_the_product_of_the_rounded_operands(dtype):
     assert relative_error(jax.jit(half.split().product)(left, right), exact[0] @ exact[1]) < 1e-5
 
 
+def test_a_tpu_multiplies_the_float16_values_in_float32():
+    left, right = normal(0, 5, 7), normal(1, 7, 3)
+    rounded = [np.asarray(x, np.float16).astype(np.float64) for x in (left, right)]
+    product = jax.jit(products_16_bit.Half(jnp.float16, is_emulated=True).product)
+    assert relative_error(product(left, right), rounded[0] @ rounded[1]) < 2e-7
+
+
 @FULL
 @HALVES
 @pytest.mark.parametrize("form", ["default", "one pole"])
@@ -108,7 +115,7 @@ FULL, FLOAT16, BFLOAT16 = ("f32", "HIGHEST"), ("f16", "DEFAULT"), ("bf16", "DEFA
         ("cuda", jnp.float32, FULL),
         ("tpu", jnp.float32, FULL),
         ("cpu", jnp.float16, FLOAT16),
-        ("tpu", jnp.float16, ("f16", "HIGH")),
+        ("tpu", jnp.float16, ("f32", "HIGH")),
         ("cuda", jnp.bfloat16, BFLOAT16),
     ],
 )
