@@ -11,7 +11,8 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import ramp, relative_error, scan
+from tests import references as ref
+from tests.helpers import first_update, normal, ramp, relative_error, scan
 from tests.live_torch import CLASSES, float64, torch  # noqa: F401
 
 SWITCH, DECAY, EPS = [False, True], [0, 0.05], [1e-8, 1e-3]
@@ -161,6 +162,14 @@ TORCH_LAYOUT = {"matrices": {"*": ot.Matrix((1,), (0,))}}
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
 def test_muon_within_pytorchs_bfloat16_error(options, shape):
     assert relative_error(*both_paths("muon", options, ours=TORCH_LAYOUT, shape=shape)) < 2e-2
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(4, 16), (16, 4)])
+def test_muons_unclamped_factor_is_the_root_of_outputs_over_inputs(x64, outputs, inputs):
+    g = normal(0, outputs, inputs, dtype=np.float64)
+    tx = ot.pytorch.muon(1.0, 0.0, adjust_lr_fn="spectral_unclamped", **TORCH_LAYOUT)
+    expected = -np.sqrt(outputs / inputs) * ref.newton_schulz(np.asarray(g))
+    assert relative_error(first_update(tx, g, g), expected) < 1e-9
 
 
 def test_muon_under_one_cycle():
