@@ -1,10 +1,11 @@
 """A state as shapes with shardings, found by compiling `init` and not by running it."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
@@ -19,13 +20,13 @@ class CompiledInit(NamedTuple):
     Attributes:
         arrays: The leaves of the state, as shapes with shardings.
         structure: That of the state.
-        is_buffer: For each leaf, whether it belongs to one parameter.
+        owners: For each leaf, the path of its parameter, if it is a buffer.
         params: The sharding of each parameter.
     """
 
     arrays: list[jax.ShapeDtypeStruct]
     structure: Any
-    is_buffer: list[bool]
+    owners: list[str | None]
     params: dict[str, Sharding]
 
 
@@ -59,6 +60,7 @@ def compile_init(tx: AnyTransformation, params: PyTree) -> CompiledInit:
             "params must be arrays, or shapes with their shardings, but they are being traced. "
             "Call this outside jit, where their shardings can be read."
         )
+    _require_devices(arrays.values())
     init = jax.jit(lambda given: tx.init(paths.replace_leaves(params, given)), keep_unused=True)
     traced = init.trace(arrays)
     compiled = traced.lower().compile()
@@ -77,7 +79,19 @@ def compile_init(tx: AnyTransformation, params: PyTree) -> CompiledInit:
         return shape.update(sharding=sharding)
 
     leaves = list(map(described, shapes, jax.tree.leaves(compiled.output_shardings)))
-    return CompiledInit(leaves, structure, [id(shape) in buffers for shape in shapes], inputs)
+    owners = [buffers[id(shape)][0] if id(shape) in buffers else None for shape in shapes]
+    return CompiledInit(arrays=leaves, structure=structure, owners=owners, params=inputs)
+
+
+def _require_devices(arrays: Iterable[Any]) -> None:
+    shardings = [getattr(array, "sharding", None) for array in arrays]
+    meshes = [each.mesh for each in shardings if isinstance(each, NamedSharding)]
+    is_abstract = meshes and all(isinstance(mesh, AbstractMesh) for mesh in meshes)
+    if is_abstract and jax.sharding.get_abstract_mesh().empty:
+        raise ValueError(
+            "The shardings of params have an abstract mesh, as those from eval_shape do, so they "
+            "name no devices. Call this inside `with jax.set_mesh(mesh):`."
+        )
 
 
 def _buffers(state: Any, params: PyTree) -> dict[int, tuple[str, bool]]:

@@ -14,6 +14,7 @@ from optim_transforms._core.types import PyTree, Transformation
 from optim_transforms._engine import protocol, sharding
 from optim_transforms._inspect.abstract_state import compile_init
 from optim_transforms._inspect.state_tree import named_arrays
+from optim_transforms._wrappers import annotations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,13 +58,16 @@ def _placed(
             "leaves some results of a step on the device."
         )
 
-    def target(array: Any, is_buffer: bool) -> Sharding:
-        if not is_buffer:
+    def target(array: Any, owner: str | None) -> Sharding:
+        if owner is None:
             return array.sharding
         split = _split(array, shard_over) if shard_over else array.sharding
         return split.with_memory_kind(memory_kind) if memory_kind else split
 
-    targets = list(map(target, usual.arrays, usual.is_buffer))
+    targets = list(map(target, usual.arrays, usual.owners))
+    of_buffers = [
+        None if owner is None else each for each, owner in zip(targets, usual.owners, strict=True)
+    ]
     for_updates = {name: each.with_memory_kind("device") for name, each in usual.params.items()}
 
     def moved(state: Any, shardings: list[Sharding]) -> Any:
@@ -84,7 +88,8 @@ def _placed(
             return moved(inner.init(paths.replace_leaves(params, arrays)), targets)
 
         # Under jit no device ever holds a whole buffer.
-        return moved(jax.jit(new_state, keep_unused=True)(arrays), targets)
+        state = moved(jax.jit(new_state, keep_unused=True)(arrays), targets)
+        return annotations.annotated(state, of_buffers)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         def step(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
@@ -98,11 +103,14 @@ def _placed(
         gathers = not is_traced or (is_explicit and runs_model)
         layout = [array.sharding for array in usual.arrays] if gathers else targets
         state = moved(state, [each.with_memory_kind("device") for each in layout])
+        structure = jax.tree.structure(state)
+        state = annotations.boxed_like(state, usual.owners, arguments[0])
         if is_explicit and not gathers:
             step = _on_auto_axes(step, mesh, for_updates, targets)
         outputs, state = step(arguments[0], state, arguments[1], extra)
         steps = {n: sharding.put(x, for_updates[n]) for n, x in named_arrays(outputs).items()}
-        return paths.replace_leaves(outputs, steps), moved(state, targets)
+        state = jax.tree.unflatten(structure, jax.tree.leaves(moved(state, targets)))
+        return paths.replace_leaves(outputs, steps), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

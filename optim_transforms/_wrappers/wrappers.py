@@ -264,7 +264,8 @@ def placed(
 
     The state has the structure that `tx` gives it, and the numbers are those of `tx`. Only buffers
     move: counters and metrics stay replicated on the devices. Updates come back sharded like their
-    parameters. To restore such a state, give Orbax `abstract_state` as the target.
+    parameters. A buffer in a Flax box gets its sharding as its annotation, so that NNX and trainers
+    leave it in place. To restore such a state, give Orbax `abstract_state` as the target.
 
     Args:
         tx: Any transformation.

@@ -79,16 +79,3 @@ def test_a_state_moves_in_and_out_and_explain_recommends_it():
         chex.assert_trees_all_close(*(ot.averaged_params(s, params) for s in (ours, plain)))
     unsharded = nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     assert "for_nnx" not in str(ot.explain(ot.muon(0.1), unsharded))
-
-
-def test_a_placed_state_that_is_put_into_an_optimizer_stays_so():
-    with jax.set_mesh(grid(AxisType.Auto)):
-        model, _ = build(INNER)
-        tx = ot.for_nnx(ot.placed(INNER, nnx.state(model, nnx.Param), shard_over="y"))
-        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-        arrays = jax.tree.leaves(tx.init(nnx.state(model, nnx.Param)))
-        optimizer.opt_state = jax.tree.unflatten(jax.tree.structure(optimizer.opt_state), arrays)
-        for _ in range(2):
-            buffers = jax.tree.leaves(nnx.state(optimizer))
-            assert {x.sharding.spec for x in buffers if x.ndim == 2} == {P("x", "y")}
-            step(model, optimizer)

@@ -180,6 +180,17 @@ def test_abstract_state_shards_the_history_of_lbfgs():
     assert_placed_alike(*(state[0].diff_params_memory for state in pair))
 
 
+def test_shapes_on_an_abstract_mesh_need_set_mesh():
+    tx, mesh = ot.adam(0.1), line(EXPLICIT)
+    with jax.set_mesh(mesh):
+        params = jax.eval_shape(lambda: jnp.zeros(8, out_sharding=P("x")))
+        mu = optax.tree.get(ot.abstract_state(tx, params), "mu")
+    assert mu.sharding == NamedSharding(mesh, P("x"))
+    for tool in (ot.abstract_state, ot.placed):
+        with pytest.raises(ValueError, match=r"abstract mesh.*jax.set_mesh"):
+            tool(tx, params)
+
+
 def test_a_checkpoint_is_restored_on_another_mesh(tmp_path):
     inner, params = ot.guarded(ot.monitored(OPTIMIZERS["int8"], per_leaf=True)), on(line(AUTO))
     tx = ot.placed(inner, params, shard_over="x")
