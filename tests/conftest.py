@@ -1,18 +1,30 @@
 import collections
 import gc
+import importlib.util
 import os
 
 # Each worker has one core, on which the idle threads of NumPy and PyTorch would spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The workers share a GPU, of which each would take three quarters.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
+
+from tests import simulation
+from tests.helpers import SIMULATED, platform
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_default_matmul_precision", "highest")
+# Only the tests that are marked `accelerator` leave the CPU.
+jax.config.update("jax_default_device", "cpu")
+if SIMULATED:
+    simulation.install(SIMULATED)
+elif jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
+    jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")
 
 # The tests spend their time compiling. XLA's cheapest code generation more than halves it.
 if not os.environ.get("FULL_COMPILE"):
@@ -29,12 +41,19 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every cross product whole")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Only one process can open a TPU."""
+    return 0 if importlib.util.find_spec("libtpu") else None
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--full"):
         return
     tests = collections.defaultdict(list)
     for item in items:
-        if not item.get_closest_marker("full"):
+        repeats_others = item.get_closest_marker("accelerator") and platform() == "cpu"
+        if not (item.get_closest_marker("full") or repeats_others):
             tests[item.parent, item.originalname].append(item)
     kept = {case for cases in tests.values() for case in covering(cases)}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
@@ -61,6 +80,7 @@ def covering(cases):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: a case that runs only under --full")
+    config.addinivalue_line("markers", "accelerator: a test that runs on JAX's default device")
     # Many tests compile the same program, and a second run compiles only what has changed.
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("programs")))
 
@@ -79,16 +99,35 @@ def forget_programs():
 
 
 @pytest.fixture(autouse=True)
-def cache_until_a_mesh_is_made(monkeypatch):
-    """On a CPU, JAX 0.10 can deadlock in the collectives of a program that comes from the cache."""
+def device(request, monkeypatch):
+    """A marked test gets the default device, with the precision and the compiler that users get."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # for the programs that a test starts
+    if not request.node.get_closest_marker("accelerator"):
+        yield
+        return
+    was_cheap = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update(
+        "jax_disable_most_optimizations", was_cheap and jax.default_backend() == "cpu"
+    )
+    with jax.default_device(jax.devices()[0]), jax.default_matmul_precision(None):
+        yield
+    jax.config.update("jax_disable_most_optimizations", was_cheap)
+
+
+@pytest.fixture(autouse=True)
+def meshes(monkeypatch):
+    """A mesh takes the eight CPU devices, and ends the caching of programs.
+
+    On a CPU, JAX 0.10 can deadlock in the collectives of a program that comes from the cache.
+    """
     least_seconds, make_mesh = "jax_persistent_cache_min_compile_time_secs", jax.make_mesh
 
-    def stop_caching(*arguments, **keywords):
+    def on_cpus(*arguments, devices=None, **keywords):
         jax.config.update(least_seconds, float("inf"))
-        return make_mesh(*arguments, **keywords)
+        return make_mesh(*arguments, devices=devices or jax.devices("cpu"), **keywords)
 
     jax.config.update(least_seconds, 0)
-    monkeypatch.setattr(jax, "make_mesh", stop_caching)
+    monkeypatch.setattr(jax, "make_mesh", on_cpus)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,13 @@ import optim_transforms as ot
 FULL = pytest.mark.full
 # The memory kind for a test of `placed`. Older JAX has no offload, and `placed` refuses it there.
 HOST = "pinned_host" if jax.__version_info__ >= (0, 10, 2) else "device"
+# "gpu" or "tpu", if tests/simulation.py stands in for one.
+SIMULATED = os.environ.get("SIMULATE")
+
+
+def platform():
+    """That of the tests that are marked `accelerator`."""
+    return SIMULATED or jax.default_backend()
 
 
 def rows_of(table, *quick):
@@ -35,7 +43,7 @@ def random_like(seed, tree):
 
 def grid(*kinds):
     """A mesh of 4 by 2, with one type for both axes or one for each."""
-    return jax.make_mesh((4, 2), ("x", "y"), axis_types=(kinds * 2)[:2], devices=jax.devices("cpu"))
+    return jax.make_mesh((4, 2), ("x", "y"), axis_types=(kinds * 2)[:2])
 
 
 def apply(params, updates):

@@ -115,11 +115,11 @@ def test_temporaries_are_a_share_of_optaxs(standard_promotion, monkeypatch, layo
         layout.kind
     ]
     is_sharded_stack = layout.kind != "separate" and layout.grid != (1,)
-    peer = compile_step(optax_muon(0.1), layout.params(model, jax.devices(), AxisType.Auto))
+    peer = compile_step(optax_muon(0.1), layout.params(model, jax.devices("cpu"), AxisType.Auto))
     for muon, share in shares.items():
         for kind in [AxisType.Auto, AxisType.Explicit][: 1 + is_sharded_stack]:
             tx = muon(0.1, coefficients=ROW, matrices=EVERY_MATRIX)
-            ours = compile_step(tx, layout.params(model, jax.devices(), kind))
+            ours = compile_step(tx, layout.params(model, jax.devices("cpu"), kind))
             assert ours.temporary_bytes <= share * peer.temporary_bytes
             assert not ours.largest_gather
 
