@@ -53,12 +53,35 @@ class _ConvNet(nn.Module):
         return nn.Dense(10)(nn.relu(nn.Dense(64)(x.reshape(len(x), -1))))
 
 
+class _ResidualNet(nn.Module):
+    channels: int
+    blocks: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.Conv(self.channels, (3, 3), 2)(x)
+        for _ in range(self.blocks):
+            hidden = nn.Conv(self.channels, (3, 3))(nn.relu(nn.GroupNorm(1)(x)))
+            x += nn.Conv(self.channels, (3, 3))(nn.relu(hidden))
+        return nn.Dense(10)(nn.relu(nn.GroupNorm(1)(x)).reshape(len(x), -1))
+
+
 def convolutional() -> Task:
+    """Three convolutions and two dense layers, on the digits."""
+    return _digits(_ConvNet())
+
+
+def residual(channels: int, blocks: int) -> Task:
+    """Residual blocks of two convolutions each, on the digits."""
+    return _digits(_ResidualNet(channels, blocks))
+
+
+def _digits(model: nn.Module) -> Task:
     """scikit-learn's 8 x 8 digits, by the loss on a held-out fifth.
 
     Each image is shifted by up to a pixel and gets noise, so that the net cannot learn it by heart.
     """
-    digits, model = datasets.load_digits(), _ConvNet()
+    digits = datasets.load_digits()
     images = np.pad(digits.images / 16, [(0, 0), (1, 1), (1, 1)])
     train, held_out = np.split(np.random.default_rng(0).permutation(len(images)), [1437])
 

@@ -81,6 +81,7 @@ __all__ = [
     "stochastically_rounded",
     "sum_of_squares",
     "trace_matrices",
+    "transfer_rates",
     "transfer_state",
     "warmup_stable_decay",
     "zolotarev",

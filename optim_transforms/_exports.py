@@ -49,6 +49,7 @@ from optim_transforms._optimizers.sgd import heavy_ball, nesterov, sgd, sign_sgd
 from optim_transforms._optimizers.soap import soap
 from optim_transforms._routing.find_matrices import find_matrices
 from optim_transforms._routing.trace.trace_matrices import trace_matrices
+from optim_transforms._scale_up.transfer_rates import transfer_rates
 from optim_transforms._schedules import momentum_at_constant_friction, warmup_stable_decay
 from optim_transforms._transfer.transfer_state import transfer_state
 from optim_transforms._wrappers.average import averaged_params

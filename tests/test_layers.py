@@ -15,6 +15,7 @@ LAYERS += [
     "_wrappers",
     "_transfer",
     "_compare",
+    "_scale_up",
     "pytorch",
     "public",
     "demo",

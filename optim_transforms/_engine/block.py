@@ -81,6 +81,7 @@ def _init(block: Declaration, params: PyTree) -> Any:
         ),
         statistics=(*block.statistics, *squares),
         routing=routing,
+        scaling=block.scaling,
         settings=block.settings,
         decayed=masks.deferred(masks.picked, block.mask, params) if block.decays else None,
     )

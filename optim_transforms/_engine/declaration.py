@@ -74,6 +74,8 @@ class Declaration:
         statistics: The buffers that are misread if they start afresh in mid-run, besides squares.
         per_matrix: Whether the rule gets one matrix, as (inputs, outputs), and not a whole leaf.
         routing: Finds the matrices in a tree. Other leaves pass through.
+        scaling: If the block scales orthogonalized matrices: the spectral norm that it gives one,
+            from its numbers of inputs and outputs.
         mask: Picks the leaves to work on, as for `add_decayed_weights`. Others pass through.
         writes_first: Whether the output must be computed from the buffers as they lie in memory.
             That saves a copy where computing them is dear.
@@ -93,6 +95,7 @@ class Declaration:
     statistics: tuple[str, ...] = ()
     per_matrix: bool = False
     routing: Finder | None = None
+    scaling: Callable[[int, int], Scalar] | None = None
     mask: Any = None
     writes_first: bool = False
     decays: bool = False

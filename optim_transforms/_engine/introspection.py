@@ -16,6 +16,7 @@ import jax
 from optim_transforms._core.lookalike import lookalike
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting, Time
+from optim_transforms._core.types import Scalar
 
 _collecting = contextvars.ContextVar("collecting", default=False)
 
@@ -28,6 +29,7 @@ class BlockInfo:
         scalars_after: Gives the state's derived scalars at a given time, by field.
         statistics: The buffers that are misread if they start afresh in mid-run.
         routing: The matrices, and the other leaves, among the parameters that it saw.
+        scaling: The spectral norm that it gives an orthogonalized matrix, by inputs and outputs.
         decayed: Gives the parameters that it decays.
         start: The step at which a group of `grouped` begins.
         factors: What `rates` gives for each of that group's leaves.
@@ -41,6 +43,7 @@ class BlockInfo:
     scalars_after: Callable[[Time], dict[str, jax.Array]] | None = None
     statistics: Collection[str] = ()
     routing: Mapping[str, Matrix | None] | None = None
+    scaling: Callable[[int, int], Scalar] | None = None
     decayed: Callable[[], Collection[str]] | None = None
     start: int = 0
     factors: Mapping[str, Any] | None = None

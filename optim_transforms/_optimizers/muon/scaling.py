@@ -40,9 +40,11 @@ def checked_scaling(scaling: Any) -> Callable[[int, int], Scalar]:
 
 def scale_by_shape(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
     """Multiplies each matrix by `factor(inputs, outputs)`."""
-    return build(
-        Declaration(lambda x, matrix: _scaled(x, matrix, factor), routing=Finder.of(found))
-    )
+
+    def scale(x: jax.Array, matrix: Matrix) -> jax.Array:
+        return _scaled(x, matrix, factor)
+
+    return build(Declaration(scale, routing=Finder.of(found), scaling=factor))
 
 
 def scale_to_rms(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
@@ -55,7 +57,7 @@ def scale_to_rms(found: Routing, factor: Callable[[int, int], Any]) -> Transform
         mean_square = mean_of_each_matrix(elementwise.abs_square(x), matrix)
         return _scaled(elementwise.divide(x, elementwise.root(mean_square)), matrix, rms)
 
-    return build(Declaration(rescale, routing=Finder.of(found)))
+    return build(Declaration(rescale, routing=Finder.of(found), scaling=factor))
 
 
 def mean_of_each_matrix(x: jax.Array, matrix: Matrix) -> jax.Array:

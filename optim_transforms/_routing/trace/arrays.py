@@ -15,6 +15,7 @@ class Arrays:
     """Sorts the arrays of one function by what they depend on.
 
     Attributes:
+        operations: All of the function's.
         products: The function's matrix products and convolutions.
         learned: What depends on a leaf.
         given: What depends on another argument.
@@ -27,6 +28,7 @@ class Arrays:
     def __init__(self, flow: Dataflow, leaves: Sequence[Node]) -> None:
         arguments = set(flow.arguments) - set(leaves)
         self._inputs = {*arguments, *(node for node in flow.constants if node.shape)}
+        self.operations = flow.operations
         self.products = [op for op in flow.operations if op.name in primitives.PRODUCTS]
         self.learned = downstream(leaves)
         self.given = downstream(arguments)

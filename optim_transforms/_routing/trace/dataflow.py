@@ -5,6 +5,7 @@ A loop is a cycle in the graph. So each question about it is one search, however
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -42,13 +43,18 @@ class Node:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Operation:
-    """One primitive. `order` counts the operations before it."""
+    """One primitive.
+
+    `order` counts the operations before it. `repeats` is the product of the lengths of the loops
+    around it, and NaN if one of those is unknown.
+    """
 
     order: int
     name: str
     inputs: Sequence[Node]
     outputs: Sequence[Node]
     params: Mapping[str, Any]
+    repeats: float
 
     def positions(self, node: Node) -> list[int]:
         """Where `node` is among the operands."""
@@ -71,6 +77,7 @@ class Dataflow:
     def __init__(self, program: Program) -> None:
         # Under a custom derivative, a gradient may pass where the program shows none.
         self._custom_depth = 0
+        self._loop_lengths: list[float] = []
         self.arguments = self._nodes(_opened(program).invars)
         self.constants: list[Node] = []
         self.operations: list[Operation] = []
@@ -96,7 +103,14 @@ class Dataflow:
         outputs: Sequence[Node],
         params: Mapping[str, Any] | None = None,
     ) -> None:
-        operation = Operation(len(self.operations), name, inputs, outputs, params or {})
+        operation = Operation(
+            order=len(self.operations),
+            name=name,
+            inputs=inputs,
+            outputs=outputs,
+            params=params or {},
+            repeats=math.prod(self._loop_lengths),
+        )
         self.operations.append(operation)
         for node in dict.fromkeys(inputs):
             node.readers.append(operation)
@@ -202,7 +216,7 @@ class Dataflow:
         carry = inner[whole - carried : whole]
         self._link(inputs[whole - carried : whole], carry)
         self._link(inputs[whole:], inner[whole:], SCAN_IN, loop=loop)
-        results = self._inline(body, inputs[: whole - carried] + inner[whole - carried :])
+        results = self._loop(body, inputs[: whole - carried] + inner[whole - carried :], length)
         if length != 1:
             self._link(results[:carried], carry)
         self._link(results[:carried], outputs[:carried])
@@ -214,8 +228,14 @@ class Dataflow:
         carry = [Node(node.shape, node.has_gradient) for node in outputs]
         self._link(inputs[second:], carry)
         self._add(CONTROL, self._inline(params["cond_jaxpr"], inputs[:first] + carry), outputs)
-        self._link(self._inline(params["body_jaxpr"], inputs[first:second] + carry), carry)
+        self._link(self._loop(params["body_jaxpr"], inputs[first:second] + carry, math.nan), carry)
         self._link(carry, outputs)
+
+    def _loop(self, body: Program, arguments: Sequence[Node], length: float) -> list[Node]:
+        self._loop_lengths.append(length)
+        results = self._inline(body, arguments)
+        self._loop_lengths.pop()
+        return results
 
 
 Filter: TypeAlias = Callable[[Operation], bool]

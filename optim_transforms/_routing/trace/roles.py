@@ -32,8 +32,8 @@ class Judge:
     """Gives the verdicts on the leaves of one function."""
 
     def __init__(self, arrays: Arrays, layers: Layers) -> None:
-        self._arrays = arrays
-        self._layers = layers
+        self.arrays = arrays
+        self.layers = layers
         self._adapters = Adapters(arrays, layers)
         results = [node for layer in layers.operations for node in layer.outputs]
         operands = (node for layer in layers.operations for node in layer.inputs)
@@ -47,7 +47,7 @@ class Judge:
 
     def verdict(self, name: str, rank: int) -> Verdict:
         """The verdict on a leaf with `rank` axes."""
-        record = self._layers.records[name]
+        record = self.layers.records[name]
         if rank < 2:
             return Verdict("vector", Reading(None, "a vector" if rank else "a scalar"))
         if record.lookups:
@@ -62,6 +62,12 @@ class Judge:
             return self._lesser(record)
         layers.sort(key=lambda layer: layer.operation.order)
         return self._of_weight(layers)
+
+    def role_of(self, layer: Layer) -> Role:
+        """The place of one layer in the model."""
+        if not self._precedes(layer):
+            return "output"
+        return "hidden" if self._follows(layer) else "input"
 
     def _follows(self, layer: Layer) -> bool:
         return layer.use.other in self._after_a_layer
@@ -115,7 +121,7 @@ class Judge:
             return {frozenset(axis for axis in side if shape[axis] > 1) for side in both}
 
         matrices = [
-            fused.separated(self._arrays, self._layers, layer, product)
+            fused.separated(self.arrays, self.layers, layer, product)
             for layer, product in read.items()
         ]
         if any(sides(matrix) != sides(matrices[0]) for matrix in matrices):

@@ -52,6 +52,13 @@ def trace_matrices(
         >>> ot.trace_matrices(model, params, jnp.ones(3)).roles
         {'0': 'input', '1': 'hidden', '2': 'output'}
     """
+    return trace(function, params, args, overrides)[0]
+
+
+def trace(
+    function: Callable[..., Any], params: PyTree, args: tuple[Any, ...], overrides: Routing | None
+) -> tuple[tables.Traced, Judge]:
+    """The result of `trace_matrices`, and the judge that knows the layers behind it."""
     checks.function("function", function, "(params, *args)")
     tables.check("overrides", overrides)
     leaves = paths.named_leaves(params)
@@ -75,13 +82,14 @@ def trace_matrices(
         for name, verdict in verdicts.items()
     }
     left = {name for name, leaf in leaves.items() if name not in given and tables.rank(leaf) > 1}
-    return tables.Traced(
+    table = tables.Traced(
         {name: reading for name, reading in results.items() if isinstance(reading, Reading)},
         roles=roles,
         outer_layers={name: verdict.axes for name, verdict in verdicts.items() if verdict.axes},
         is_by_hand=bool(overrides) and not left,
         names_a_vector=any(map(tables.is_vector, leaves.values())),
     )
+    return table, judge
 
 
 def _refuse_untraceable(leaves: Mapping[str, object]) -> None:

@@ -1,0 +1,1 @@
+"""Carries a learning rate from a small model to a large one."""
