@@ -61,11 +61,14 @@ def compile_init(tx: AnyTransformation, params: PyTree) -> CompiledInit:
             "Call this outside jit, where their shardings can be read."
         )
     _require_devices(arrays.values())
-    init = jax.jit(lambda given: tx.init(paths.replace_leaves(params, given)), keep_unused=True)
-    traced = init.trace(arrays)
-    compiled = traced.lower().compile()
-    (inputs,), _ = compiled.input_shardings
-    shapes, structure = jax.tree.flatten(traced.out_info)
+
+    # The parameters come back too: JAX gives no input shardings if `tx` holds a traced number.
+    def init(given: dict[str, jax.Array]) -> tuple[dict[str, jax.Array], Any]:
+        return given, tx.init(paths.replace_leaves(params, given))
+
+    traced = jax.jit(init, keep_unused=True).trace(arrays)
+    inputs, outputs = traced.lower().compile().output_shardings
+    shapes, structure = jax.tree.flatten(traced.out_info[1])
     buffers = _buffers(jax.tree.unflatten(structure, shapes), params)
 
     def described(shape: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
@@ -78,7 +81,7 @@ def compile_init(tx: AnyTransformation, params: PyTree) -> CompiledInit:
                 sharding = NamedSharding(inputs[name].mesh, spec, memory_kind=sharding.memory_kind)
         return shape.update(sharding=sharding)
 
-    leaves = list(map(described, shapes, jax.tree.leaves(compiled.output_shardings)))
+    leaves = list(map(described, shapes, jax.tree.leaves(outputs)))
     owners = [buffers[id(shape)][0] if id(shape) in buffers else None for shape in shapes]
     return CompiledInit(arrays=leaves, structure=structure, owners=owners, params=inputs)
 
