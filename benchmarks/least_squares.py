@@ -96,9 +96,12 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("least_squares.json"))
-    args, results = parser.parse_args(), {}
-    for title in ("fits", "vmap"):
-        group, results[title] = curvature.problems()[title](), []
+    parser.add_argument("--problems", nargs="+", choices=["fits", "vmap"], default=["fits", "vmap"])
+    args = parser.parse_args()
+    results: dict[str, list[report.Record]] = {}
+    for title in args.problems:
+        group = curvature.problems()[title]()
+        results[title] = []
         for name in (*IN_JAX, "SciPy"):
             solved, claims, steps, seconds = np.transpose(
                 [x for p in group for x in measure(name, p)]
