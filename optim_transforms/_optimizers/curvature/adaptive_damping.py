@@ -97,12 +97,14 @@ def levenberg_marquardt(
 def _trial(here: System, v: Vector, step: Vector, before: jax.Array, after: jax.Array) -> Trial:
     g, (unit, peak) = here.gradient, vectors.unit_peak(v)
     slope = -vectors.dot(g, step)
+    # Σ|gᵢθᵢ|, by which the rounding of θ can move the loss.
+    exposure = optax.tree.sum([jnp.abs(a * b) for a, b in zip(g, here.point, strict=True)])
     return Trial(
         before,
         after,
         slope,
         predicted=slope - vectors.dot(step, here.matrix.times(step)) / 2,
-        exposure=vectors.dot(*([jnp.abs(x) for x in each] for each in (g, here.point))),
+        noise=4 * float(jnp.finfo(before.dtype).eps) * (jnp.abs(before) + exposure),
         bend=elementwise.divide(vectors.dot(g, unit), vectors.dot(unit, unit)) / peak,
     )
 

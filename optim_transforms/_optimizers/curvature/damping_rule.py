@@ -16,7 +16,7 @@ class Trial(NamedTuple):
         after: The loss at θ + d.
         slope: -gᵀd, the fall that the gradient alone predicts.
         predicted: -gᵀd - ½ dᵀCd.
-        exposure: Σ|gᵢθᵢ|, by which the rounding of θ can move the loss.
+        noise: How far rounding can move the loss.
         bend: gᵀv/vᵀv, the damped curvature along the step.
     """
 
@@ -24,7 +24,7 @@ class Trial(NamedTuple):
     after: jax.Array
     slope: jax.Array
     predicted: jax.Array
-    exposure: jax.Array
+    noise: jax.Array
     bend: jax.Array
 
     @property
@@ -34,11 +34,6 @@ class Trial(NamedTuple):
         return jnp.where(
             is_valid, jnp.clip(divide(self.before - self.after, self.predicted), 0, 1), 0
         )
-
-    @property
-    def noise(self) -> jax.Array:
-        """How far rounding can move the loss."""
-        return 4 * float(jnp.finfo(self.before.dtype).eps) * (jnp.abs(self.before) + self.exposure)
 
     @property
     def is_moot(self) -> jax.Array:

@@ -1,17 +1,25 @@
 """A whole fit in one call: damped Gauss-Newton steps within bounds, until none of them helps."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.custom_derivatives import SymbolicZero
 
 from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.types import PyTree
-from optim_transforms._engine import leaves, protocol
-from optim_transforms._optimizers.curvature import fit_step, operators, vectors
+from optim_transforms._engine import protocol
+from optim_transforms._optimizers.curvature import fit_search, operators, vectors
 from optim_transforms._optimizers.curvature.bounds import like_params
-from optim_transforms._optimizers.curvature.scaled_problem import ScaledProblem
+from optim_transforms._optimizers.curvature.fit_problem import Problem
+from optim_transforms._optimizers.curvature.local_model import model_at
 from optim_transforms._optimizers.curvature.system import Model, Subspace
+
+# The lower bound, the upper bound, and each array that the residuals read besides the parameters.
+_Inputs: TypeAlias = list[jax.Array]
 
 
 class Fit(NamedTuple):
@@ -66,45 +74,120 @@ def least_squares(
     """
     checks.function("residuals", residuals, "of (params, batch)")
     checks.step("max_steps", max_steps, least=0, traceable=True)
-    params, batch = _widened(protocol.read_refs(params)), dtypes.widen_half(batch)
-    space = Subspace(leaves.map_floating(lambda leaf: leaf, params))
-    most = jnp.asarray(max_steps, jnp.int32)
-    start, precisions = space.take(params), [space.dtype]
+    params = protocol.read_refs(params)
+    fitted = _fitted(params)
+    params = paths.replace_leaves(params, paths.named_leaves(fitted))
+    batch = dtypes.widen_half(batch)
+    space = Subspace(fitted)
+    like = space.take(params)
 
     def tree(x: jax.Array) -> PyTree:
-        return space.put(vectors.unravel(x, start), params)
+        return space.put(vectors.unravel(x, like), params)
 
-    def function(x: jax.Array) -> jax.Array:
+    def flat(x: jax.Array) -> tuple[jax.Array, PyTree]:
         values = residuals(tree(x), batch)
-        flat = vectors.ravel(operators.as_residuals(values, space.dtype))
-        if not flat.size:
-            raise ValueError("residuals must return at least one number, but its arrays are empty.")
-        precisions.extend(map(dtypes.dtype_of, jax.tree.leaves(values)))
-        return flat
+        return vectors.ravel(operators.as_residuals(values, space.dtype)), values
 
-    x, box = vectors.ravel(start), None
+    start = vectors.ravel(like)
+    lower = jnp.full_like(start, -jnp.inf)
+    upper = jnp.full_like(start, jnp.inf)
     if bounds is not None:
         lower, upper = (vectors.ravel(space.take(side)) for side in like_params(bounds, params))
-        x, box = jnp.clip(x, lower, upper), (lower, upper)
-
-    def advance(search: fit_step.Search) -> fit_step.Search:
-        problem = ScaledProblem(function, search.x, search.sizes)
-        eps = max(float(jnp.finfo(dtype).eps) for dtype in precisions)
-        return fit_step.advance(search, problem, function, box, eps)
 
     # A GPU or TPU would multiply in TF32 or bfloat16, whose errors the solve amplifies.
     with jax.default_matmul_precision("highest"):
-        last = jax.lax.while_loop(
-            lambda s: ~s.is_done & (s.steps < most), advance, fit_step.start_at(x)
-        )
-        loss = jnp.sum(function(last.x) ** 2) / 2
-    is_inside = True if box is None else jnp.all(box[0] <= box[1])
-    converged = last.is_done & last.is_solved & last.is_stationary & is_inside
-    return Fit(tree(last.x), loss, last.steps, converged)
+        # Tracing turns all that `residuals` reads, from `batch` or from a closure, into inputs.
+        traced, (shape, values) = jax.make_jaxpr(flat, return_shape=True)(start)
+        if not shape.size:
+            raise ValueError("residuals must return at least one number, but its arrays are empty.")
+        eps = max(float(jnp.finfo(each.dtype).eps) for each in jax.tree.leaves((start, values)))
+
+        def problem_of(inputs: _Inputs) -> Problem:
+            lower, upper, *constants = inputs
+            return Problem(
+                residuals=lambda x: jax.core.eval_jaxpr(traced.jaxpr, constants, x)[0],
+                lower=lower,
+                upper=upper,
+                is_bounded=bounds is not None,
+                eps=eps,
+            )
+
+        inputs = [lower, upper, *traced.consts]
+        problem = problem_of(jax.lax.stop_gradient(inputs))
+        start = problem.clip(jax.lax.stop_gradient(start))
+        answer, steps = fit_search.minimize(problem, start, jnp.asarray(max_steps, jnp.int32))
+        x, loss = _at_minimum(problem_of, answer.x, inputs)
+    converged = answer.is_minimum & jnp.all(lower <= upper)
+    return Fit(params=tree(x), loss=loss, steps=steps, converged=converged)
 
 
-def _widened(params: PyTree) -> PyTree:
-    named = paths.named_leaves(params)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _at_minimum(
+    problem_of: Callable[[_Inputs], Problem], x: jax.Array, inputs: _Inputs
+) -> tuple[jax.Array, jax.Array]:
+    """The minimum `x` and its loss, as functions of the problem's `inputs`."""
+    return x, problem_of(inputs).loss(x)
+
+
+@functools.partial(_at_minimum.defjvp, symbolic_zeros=True)
+@jax.default_matmul_precision("highest")
+def _implicit_derivative(
+    problem_of: Callable[[_Inputs], Problem],
+    primals: tuple[jax.Array, _Inputs],
+    tangents: tuple[jax.Array, _Inputs],
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    """An entry at a bound follows the bound. The others move so that their gradient stays 0."""
+    inputs = primals[1]
+    x, loss = _at_minimum(problem_of, *primals)
+    problem = problem_of(inputs)
+    is_free = (problem.lower < x) & (x < problem.upper)
+    # An input that does not move must stay out of the derivative, where it could give 0·∞.
+    moves = {at: d for at, d in enumerate(tangents[1]) if not isinstance(d, SymbolicZero)}
+
+    def problem_with(moved: dict[int, jax.Array]) -> Problem:
+        return problem_of([moved.get(at, value) for at, value in enumerate(inputs)])
+
+    def gradient_at(x: jax.Array, moved: dict[int, jax.Array]) -> jax.Array:
+        if columns is None:
+            return problem_with(moved).gradient(x)
+        # The selection of the inputs keeps a NaN out of a derivative in reverse.
+        is_finite = jnp.all(jnp.isfinite(columns))
+        safe = optax.tree.where(is_finite, (x, moved), jax.lax.stop_gradient((x, moved)))
+        exact = problem_with(safe[1]).gradient(safe[0])
+        changed = problem_with(moved)
+        rough = changed.differences(changed.residuals, x, jnp.abs(x)) @ changed.residuals(x)
+        return jnp.where(is_finite, exact, rough)
+
+    def respond(moved: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
+        changed = problem_with(moved)
+        # Of two equal bounds, the one that holds is the one that the loss presses on.
+        is_lower = (x <= problem.lower) & ((x < problem.upper) | (gradient > 0))
+        held = jnp.where(is_free, x, jnp.where(is_lower, changed.lower, changed.upper))
+        return held, gradient_at(held, moved), changed.loss(x)
+
+    def times_hessian(v: jax.Array) -> jax.Array:
+        _, product = jax.jvp(lambda x: gradient_at(x, {}), (x,), (jnp.where(is_free, v, 0),))
+        return jnp.where(is_free, product, 0)
+
+    fixed = jax.lax.stop_gradient(x)
+    model = model_at(problem_of(jax.lax.stop_gradient(inputs)), fixed, jnp.abs(fixed))
+    columns = model.problem.linearize(fixed).columns
+    gradient = gradient_at(x, {})
+    _, (with_bounds, tilt, rise) = jax.jvp(respond, ({at: inputs[at] for at in moves},), (moves,))
+    hessian = model.hessian(model.residuals)
+    shift = jax.lax.custom_linear_solve(
+        times_hessian,
+        jnp.where(is_free, -tilt, 0),
+        lambda _, target: hessian.solve(is_free, target),
+        symmetric=True,
+    )
+    return (x, loss), (with_bounds + shift, rise + jnp.vdot(gradient, with_bounds))
+
+
+def _fitted(params: PyTree) -> PyTree:
+    """The leaves to fit, in the dtype of the fit, with `None` for the others."""
+    candidates = paths.without_statistics(params)
+    named = paths.named_leaves(candidates)
     for name, leaf in named.items():
         if not dtypes.is_floating(leaf) and (isinstance(leaf, int) or hasattr(leaf, "shape")):
             raise ValueError(
@@ -118,4 +201,4 @@ def _widened(params: PyTree) -> PyTree:
     wide = {
         n: jnp.asarray(x, dtypes.wider(dtype, dtypes.working_dtype(x))) for n, x in arrays.items()
     }
-    return paths.replace_leaves(params, wide)
+    return paths.replace_leaves(candidates, dict.fromkeys(named) | wide)

@@ -21,7 +21,7 @@ Product: TypeAlias = Callable[[Vector], Vector]
 Solver: TypeAlias = Callable[[Vector], tuple[Vector, jax.Array]]
 
 # Each product holds a copy of the model's activations, so a matrix is formed in bands of rows.
-_ROWS_AT_ONCE = 64
+ROWS_AT_ONCE = 64
 
 
 class Solution(NamedTuple):
@@ -78,21 +78,39 @@ def dense(matrix: jax.Array) -> Solver:
     def solver(g: Vector) -> tuple[Vector, jax.Array]:
         flat = vectors.ravel(g)
 
-        def by_sizes(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            direction = indefinite_solver.solve(_xla.after(carry[0], matrix), flat, noise)
-            return jnp.ones_like(carry[0]), direction
-
-        # A loop that runs at most once. Under `vmap`, a `cond` would always run both branches.
-        first = is_definite, jax.scipy.linalg.cho_solve((factor, True), flat)
-        _, v = jax.lax.while_loop(lambda carry: ~carry[0], by_sizes, first)
+        quick = jax.scipy.linalg.cho_solve((factor, True), flat)
+        v = unless(is_definite, quick, lambda m: indefinite_solver.solve(m, flat, noise), matrix)
         return vectors.unravel(v, g), jnp.ones((), jnp.int32)
 
     return solver
 
 
+def unless(
+    is_final: jax.Array,
+    quick: jax.Array,
+    carefully: Callable[[jax.Array], jax.Array],
+    operand: jax.Array,
+) -> jax.Array:
+    """`quick` if it `is_final`, and else `carefully(operand)`.
+
+    This is a loop that runs at most once. Under `vmap`, a `cond` would always run both branches.
+    """
+
+    def once(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return jnp.ones_like(carry[0]), carefully(_xla.after(carry[0], operand))
+
+    return jax.lax.while_loop(lambda carry: ~carry[0], once, (is_final, quick))[1]
+
+
+def singular_pairs(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The singular values of a tall matrix, and the rows of its right singular vectors."""
+    _, values, directions = jnp.linalg.svd(jnp.linalg.qr(x, mode="r"), full_matrices=False)
+    return values, directions
+
+
 def by_singular_values(x: jax.Array, g: jax.Array) -> jax.Array:
     """(XᵀX)⁺g. It never forms XᵀX, which would square the condition number."""
-    _, values, directions = jnp.linalg.svd(jnp.linalg.qr(x, mode="r"), full_matrices=False)
+    values, directions = singular_pairs(x)
     values = jnp.where(values > 8 * float(jnp.finfo(x.dtype).eps) * values[0], values, 0)
     return elementwise.divide(elementwise.divide(directions @ g, values), values) @ directions
 
@@ -111,6 +129,16 @@ def conjugate_gradient(
     product: Product, g: Vector, max_iterations: Any, precondition: Product = lambda r: r
 ) -> tuple[Vector, jax.Array]:
     """Iterates until the residual is at rounding level, or the curvature is not positive."""
+    last = _iterate(product, g, max_iterations, precondition)
+    return last.v, last.taken
+
+
+def least_curved(product: Product, probe: Vector, max_iterations: int) -> Vector:
+    """A direction of negative curvature, if conjugate gradients on a random `probe` meet one."""
+    return _iterate(product, probe, max_iterations, lambda r: r).search
+
+
+def _iterate(product: Product, g: Vector, max_iterations: Any, precondition: Product) -> _Iterate:
     length = vectors.dot(g, g)
     eps = float(jnp.finfo(length.dtype).eps)
 
@@ -125,12 +153,13 @@ def conjugate_gradient(
         residual = optax.tree.add_scale(old.residual, -step, pushed)
         guess = precondition(residual)
         alignment = vectors.dot(residual, guess)
+        search = optax.tree.add_scale(guess, alignment / old.alignment, old.search)
         return _Iterate(
             taken=old.taken + 1,
             running=positive & (vectors.dot(residual, residual) > (8 * eps) ** 2 * length),
             v=optax.tree.add_scale(old.v, step, old.search),
             residual=residual,
-            search=optax.tree.add_scale(guess, alignment / old.alignment, old.search),
+            search=optax.tree.where(positive, search, old.search),
             alignment=alignment,
             steepest=jnp.maximum(old.steepest, curvature),
         )
@@ -139,8 +168,7 @@ def conjugate_gradient(
     first = _Iterate(
         count, length > 0, optax.tree.scale(0, g), g, guess, vectors.dot(g, guess), 0 * length
     )
-    last = jax.lax.while_loop(lambda it: it.running & (it.taken < max_iterations), advance, first)
-    return last.v, last.taken
+    return jax.lax.while_loop(lambda it: it.running & (it.taken < max_iterations), advance, first)
 
 
 def sample_space(
@@ -176,7 +204,7 @@ def rows(row_for: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Arra
     """The matrix of `row_for` each unit vector shaped `like`."""
     positions = jnp.arange(len(like))
     # Equal bands, so that there is no shorter last one to compile as well.
-    bands = math.ceil(len(like) / _ROWS_AT_ONCE)
+    bands = math.ceil(len(like) / ROWS_AT_ONCE)
     band = math.ceil(len(like) / bands)
 
     def one(index: jax.Array) -> jax.Array:
