@@ -3,9 +3,9 @@
 # ruff: noqa: F401
 
 import optim_transforms.pytorch as pytorch
-from optim_transforms._blocks.bias_correction import bias_correction
 from optim_transforms._blocks.branches import divide_by_root, parallel
 from optim_transforms._blocks.moments import (
+    bias_correction,
     first_moment,
     running_max,
     second_moment,
@@ -13,8 +13,8 @@ from optim_transforms._blocks.moments import (
 )
 from optim_transforms._blocks.momentum import momentum
 from optim_transforms._blocks.route import route
+from optim_transforms._blocks.stateless import add_decayed_weights, decoupled_weight_decay
 from optim_transforms._blocks.user_defined import leafwise, matrixwise
-from optim_transforms._blocks.weight_decay import add_decayed_weights, decoupled_weight_decay
 from optim_transforms._compare.compare import compare
 from optim_transforms._compare.comparison import Comparison
 from optim_transforms._core.matrix import Matrix

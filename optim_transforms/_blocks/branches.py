@@ -20,10 +20,10 @@ from optim_transforms._core.types import (
     Transformation,
 )
 from optim_transforms._engine import (
-    float32_chain,
     int8_storage,
     introspection,
     leaves,
+    optimizer,
     protocol,
     storage,
 )
@@ -155,7 +155,7 @@ def _quotient(n: jax.Array, d: jax.Array, eps: Scalar, eps_root: Scalar) -> jax.
 
 
 def _init(branches: Sequence[AnyTransformation], params: PyTree) -> tuple[Any, ...]:
-    return float32_chain.chain_in_float32(*branches).init(params)
+    return optimizer.chain_in_float32(*branches).init(params)
 
 
 def _update(
@@ -166,7 +166,7 @@ def _update(
     extra: dict[str, Any],
 ) -> tuple[list[PyTree], tuple[Any, ...]]:
     results = [
-        float32_chain.in_float32(branch).update(updates, state, params, **extra)
+        optimizer.in_float32(branch).update(updates, state, params, **extra)
         for branch, updates, state in zip(branches, inputs, states, strict=True)
     ]
     return [output for output, _ in results], tuple(state for _, state in results)

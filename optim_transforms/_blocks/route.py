@@ -10,8 +10,7 @@ from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
 from optim_transforms._engine import introspection, leaves, masks, protocol, signs
-from optim_transforms._engine.float32_chain import in_float32
-from optim_transforms._engine.optimizer import optimizer_with_rate_inside
+from optim_transforms._engine.optimizer import in_float32, optimizer_with_rate_inside
 from optim_transforms._routing import tables
 from optim_transforms._routing.find_matrices import finder
 from optim_transforms._routing.tables import Finder, Routing

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from optim_transforms._core import dtypes, paths, roles, states
+from optim_transforms._core import dtypes, paths, states
 
 ACCUMULATORS = (states.AccumulateState, states.WeightedAccumulateState)
 MONITORS = (states.MonitoredState, states.MonitoredLeavesState)
@@ -28,7 +28,7 @@ def accumulates(state: Any) -> bool:
 
 def stages(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterator[Any]:
     """Our states in `state`, outermost first, without those inside one of the kind `stop_at`."""
-    for node in paths.find(roles.of, state):
+    for node in paths.find(states.roles_of, state):
         yield node
         if not isinstance(node, stop_at):
             yield from stages(_inside(node), stop_at)
@@ -36,7 +36,7 @@ def stages(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterator[Any]:
 
 def foreign_arrays(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterator[jax.Array]:
     """The floating arrays that other libraries keep in `state`, outside the kind `stop_at`."""
-    for node in paths.find(lambda node: roles.of(node) or dtypes.is_floating(node), state):
+    for node in paths.find(lambda node: states.roles_of(node) or dtypes.is_floating(node), state):
         if dtypes.is_floating(node):
             yield node
         elif not isinstance(node, stop_at):
@@ -44,5 +44,5 @@ def foreign_arrays(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterato
 
 
 def _inside(state: Any) -> list[Any]:
-    fields = roles.of(state).items()
-    return [getattr(state, field) for field, role in fields if role is roles.Role.INNER]
+    fields = states.roles_of(state).items()
+    return [getattr(state, field) for field, role in fields if role is states.Role.INNER]

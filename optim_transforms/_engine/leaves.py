@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._core import dtypes, paths, settings
+from optim_transforms._core.dtypes import is_complex
 from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import DType, PyTree, Scalar
 from optim_transforms._engine import int8_storage, sharding
@@ -288,3 +289,19 @@ def _check_gradient(name: str, gradient: Any, param: Any, like: Any) -> None:
         raise ValueError(
             f"{paths.label(name)} is real, but its gradient is complex. Pass the real part."
         )
+
+
+def split_complex(tree: PyTree) -> PyTree:
+    """Gives each complex leaf a last axis that holds its real and its imaginary part."""
+    return jax.tree.map(lambda x: jnp.stack([x.real, x.imag], -1) if is_complex(x) else x, tree)
+
+
+def join_complex(pairs: PyTree, original: PyTree) -> PyTree:
+    """Undoes `split_complex(original)`, keeping each `None` of `pairs`."""
+
+    def join_leaf(pair: Any, like: Any) -> Any:
+        if pair is None or not is_complex(like):
+            return pair
+        return jax.lax.complex(pair[..., 0], pair[..., 1])
+
+    return jax.tree.map(join_leaf, pairs, original, is_leaf=lambda node: node is None)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import checks, dtypes, nesting, paths, roles, surroundings
+from optim_transforms._core import checks, dtypes, nesting, paths, states, surroundings
 from optim_transforms._core.settings import Setting, Time, setting
 from optim_transforms._core.states import AfterRateState, OptimizerState
 from optim_transforms._core.types import (
@@ -20,10 +20,10 @@ from optim_transforms._core.types import (
     Transformation,
 )
 from optim_transforms._engine import (
-    float32_chain,
     half_params,
     introspection,
     leaves,
+    masks,
     protocol,
     sharding,
     signs,
@@ -82,8 +82,8 @@ def _optimizer(
     *,
     applies_rate: bool,
 ) -> Transformation:
-    before = float32_chain.chain_in_float32(*blocks)
-    after = float32_chain.chain_in_float32(*later)
+    before = chain_in_float32(*blocks)
+    after = chain_in_float32(*later)
     trial = signs.Trial(optax.chain(before, after))
 
     def scalars_after(time: Time) -> dict[str, Any]:
@@ -162,7 +162,9 @@ def _on_the_optimizers_count(state: OptimizerState, extra: dict[str, Any]) -> di
 def _counters(states: Any) -> list[jax.Array]:
     """Those of the blocks that run at each step, without any of an empty side of a partition."""
     counters = []
-    for node in paths.find(lambda x: roles.of(x) or isinstance(x, optax.MaskedState), states):
+    for node in paths.find(
+        lambda x: states.roles_of(x) or isinstance(x, optax.MaskedState), states
+    ):
         if isinstance(node, optax.MaskedState):
             has_leaves = any(map(_holds_buffers, nesting.stages(node)))
             counters += _counters(node.inner_state) if has_leaves else []
@@ -172,7 +174,9 @@ def _counters(states: Any) -> list[jax.Array]:
 
 
 def _holds_buffers(stage: Any) -> bool:
-    fields = [field for field, role in roles.of(stage).items() if role is roles.Role.BUFFERS]
+    fields = [
+        field for field, role in states.roles_of(stage).items() if role is states.Role.BUFFERS
+    ]
     return any(jax.tree.leaves(getattr(stage, field)) for field in fields)
 
 
@@ -197,3 +201,52 @@ def _finished(leaf: leaves.Leaf, step: Any, count: jax.Array) -> PyTree:
     if dtypes.is_half(leaf.param):
         step = half_params.stochastic_step(leaf.name, leaf.param, step, count)
     return sharding.like(dtypes.as_array(step, dtype), leaf.param)
+
+
+def chain_in_float32(*stages: AnyTransformation) -> Transformation:
+    """A chain of `stages`, whose buffers stay float32 though the parameters are narrower.
+
+    Optax's blocks give their buffers the dtypes of the parameters, some of them at every step.
+    """
+    return _with_wide_init(optax.chain(*map(_with_wide_params, stages or [optax.identity()])))
+
+
+def in_float32(stage: AnyTransformation) -> Transformation:
+    """`chain_in_float32` for one stage, whose state is not put in a tuple."""
+    return _with_wide_init(_with_wide_params(stage))
+
+
+def _with_wide_init(stage: Transformation) -> Transformation:
+    def init(params: PyTree) -> Any:
+        with masks.with_dtypes_of(params).in_force():
+            return stage.init(leaves.map_floating(_widen, params))
+
+    return stage._replace(init=init)
+
+
+def _with_wide_params(stage: AnyTransformation) -> Transformation:
+    stage = optax.with_extra_args_support(stage)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        if not _reads_dtypes(state):
+            return stage.update(updates, state, params, **extra)
+        wide = jax.tree.map(lambda p: _widen(p) if dtypes.is_floating(p) else p, params)
+        with masks.with_dtypes_of(params).in_force():
+            return stage.update(updates, state, wide, **extra)
+
+    return stage._replace(update=update)
+
+
+def _widen(param: Any) -> jax.Array:
+    convert = jnp.zeros_like if isinstance(param, jax.ShapeDtypeStruct) else dtypes.as_array
+    return convert(param, dtypes.working_dtype(param))
+
+
+def _reads_dtypes(state: Any) -> bool:
+    """Whether half-precision parameters would narrow a buffer, or make an optimizer round its step.
+
+    A rounding wrapper needs the true parameters, and widens them itself.
+    """
+    if any(isinstance(stage, OptimizerState) for stage in nesting.stages(state, nesting.ROUNDERS)):
+        return True
+    return next(nesting.foreign_arrays(state, nesting.ROUNDERS), None) is not None

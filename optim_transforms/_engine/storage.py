@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_transforms._core import checks, dtypes, paths, roles
+from optim_transforms._core import checks, dtypes, paths, states
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import Quantized
@@ -121,10 +121,10 @@ def is_coded(stored: Any) -> bool:
 def by_leaf(state: Any, names: Collection[str]) -> dict[str, list[Any]]:
     """The buffers that our blocks in `state` keep for each of the leaves `names`."""
     held: dict[str, list[Any]] = {name: [] for name in names}
-    for stage in paths.find(roles.of, state, nested=True):
-        for field, role in roles.of(stage).items():
-            trees = [getattr(stage, field)] if role is roles.Role.BUFFERS else []
-            for tree in stage.buffers.values() if role is roles.Role.BUFFER_GROUP else trees:
+    for stage in paths.find(states.roles_of, state, nested=True):
+        for field, role in states.roles_of(stage).items():
+            trees = [getattr(stage, field)] if role is states.Role.BUFFERS else []
+            for tree in stage.buffers.values() if role is states.Role.BUFFER_GROUP else trees:
                 for name, buffer in zip(*paths.flatten_to(tree, held)[:2], strict=True):
                     held.get(name, []).extend([] if buffer is None else [buffer])
     return held

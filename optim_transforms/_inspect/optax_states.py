@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms._core import dtypes, paths
-from optim_transforms._core.roles import Role
+from optim_transforms._core.states import Role
 from optim_transforms._core.types import PyTree
 
 # Without one of these, a state is that of another kind of optimizer.

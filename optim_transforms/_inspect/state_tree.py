@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import jax
 import optax
 
-from optim_transforms._core import dtypes, freezing, paths, roles
-from optim_transforms._core.roles import Role
+from optim_transforms._core import dtypes, freezing, paths, states
 from optim_transforms._core.settings import Time
 from optim_transforms._core.states import (
     BiasCorrectionState,
@@ -17,6 +16,7 @@ from optim_transforms._core.states import (
     FirstMomentState,
     GroupedState,
     GroupState,
+    Role,
     SecondMomentState,
 )
 from optim_transforms._core.types import AnyTransformation, PyTree
@@ -62,7 +62,7 @@ class Stage:
     @property
     def is_ours(self) -> bool:
         """Whether the roles are declared, and not guessed."""
-        return bool(roles.of(self.value))
+        return bool(states.roles_of(self.value))
 
     @property
     def statistics(self) -> Collection[str]:
@@ -151,7 +151,7 @@ def parse_state(state: Any, params: PyTree) -> Stage:
     reader, names = optax_states.Reader(params), paths.named_leaves(params)
 
     def visit(value: Any, parent: Stage | None, key: str) -> Stage:
-        declared = roles.of(value)
+        declared = states.roles_of(value)
         node = Stage(value, parent, key, is_bare=not declared and reader.is_bare(value))
         node.info = introspection.read(value) or node.info
         for field, part in [(BARE, value)] if node.is_bare else paths.children(value)[0]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optim_transforms._blocks.moments import first_moment
-from optim_transforms._blocks.weight_decay import decoupled_weight_decay
+from optim_transforms._blocks.stateless import decoupled_weight_decay
 from optim_transforms._core import checks
 from optim_transforms._core.settings import (
     DECAY,

@@ -4,11 +4,10 @@ from typing import Any
 
 import optax
 
-from optim_transforms._blocks import bias_correction
+from optim_transforms._blocks import moments
 from optim_transforms._blocks.branches import divide_by_root
 from optim_transforms._blocks.moments import first_moment, second_moment
-from optim_transforms._blocks.scaling import scale_by_rate
-from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._blocks.stateless import add_decayed_weights, scale_by_rate
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, Setting, setting
 from optim_transforms._core.types import DType, PyTree, ScalarOrSchedule, Transformation
@@ -170,8 +169,8 @@ def scale_by_adam(
     mu = first_moment(b1, dtype=checks.buffer_dtype("mu_dtype", mu_dtype))
     nu = second_moment(b2, dtype=checks.buffer_dtype("nu_dtype", nu_dtype))
     if nesterov:
-        numerator = bias_correction.look_ahead_correction(mu, b1, b1.ahead)
+        numerator = moments.look_ahead_correction(mu, b1, b1.ahead)
     else:
-        numerator = optax.chain(mu, bias_correction.bias_correction(b1))
-    denominator = optax.chain(nu, bias_correction.bias_correction(b2))
+        numerator = optax.chain(mu, moments.bias_correction(b1))
+    denominator = optax.chain(nu, moments.bias_correction(b2))
     return divide_by_root(numerator, denominator, eps=eps, eps_root=eps_root)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._blocks.stateless import add_decayed_weights
 from optim_transforms._core.types import DType, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Declaration

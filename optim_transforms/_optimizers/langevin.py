@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optim_transforms._blocks.scaling import scale_by_rate
+from optim_transforms._blocks.stateless import scale_by_rate
 from optim_transforms._core import checks, paths, surroundings
 from optim_transforms._core.settings import Setting, setting
 from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._blocks.stateless import add_decayed_weights
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, Setting, setting
 from optim_transforms._core.states import LionState

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._blocks.bias_correction import bias_correction as correct_bias
 from optim_transforms._blocks.branches import divide_by_root, parallel
+from optim_transforms._blocks.moments import bias_correction as correct_bias
 from optim_transforms._blocks.moments import first_moment, second_moment
 from optim_transforms._blocks.momentum import velocity
 from optim_transforms._core import checks

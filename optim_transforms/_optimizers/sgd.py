@@ -1,7 +1,7 @@
 """Gradient descent, sign descent, the heavy ball and Nesterov's momentum."""
 
 from optim_transforms._blocks import momentum as momentum_blocks
-from optim_transforms._blocks.scaling import scale_by_sign
+from optim_transforms._blocks.stateless import scale_by_sign
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import DType, ScalarOrSchedule, Transformation

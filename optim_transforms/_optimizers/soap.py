@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms import _xla
-from optim_transforms._blocks.bias_correction import next_weight
+from optim_transforms._blocks.moments import next_weight
 from optim_transforms._blocks.route import checked_fallback, matrix_optimizer
-from optim_transforms._blocks.scaling import scale_by_rate
-from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._blocks.stateless import add_decayed_weights, scale_by_rate
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, Setting, Time, setting
 from optim_transforms._core.states import SoapState

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._core import dtypes, paths
-from optim_transforms._core.roles import Role
 from optim_transforms._core.settings import Time
-from optim_transforms._core.states import GapState, LossScaleState, Quantized
+from optim_transforms._core.states import GapState, LossScaleState, Quantized, Role
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import leaves, sharding, storage
 from optim_transforms._inspect import state_tree

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from optim_transforms._core import paths
-from optim_transforms._core.roles import Role
+from optim_transforms._core.states import Role
 from optim_transforms._engine.leaves import shape_of
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._transfer import quantities

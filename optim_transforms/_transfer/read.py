@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from optim_transforms._core.roles import Role
+from optim_transforms._core.states import Role
 from optim_transforms._core.types import PyTree
 from optim_transforms._inspect import optax_states, state_tree
 from optim_transforms._inspect.state_tree import Stage

@@ -9,8 +9,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping
 
 from optim_transforms._core import nesting
-from optim_transforms._core.roles import Role
-from optim_transforms._core.states import GroupedState, OptimizerState, StepState
+from optim_transforms._core.states import GroupedState, OptimizerState, Role, StepState
 from optim_transforms._inspect import optax_states, state_tree
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._transfer import quantities

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._core import dtypes, freezing, nesting, paths, roles
+from optim_transforms._core import dtypes, freezing, nesting, paths, states
 from optim_transforms._core.states import (
     GroupedState,
     GuardedState,
@@ -186,4 +186,4 @@ def _is_all_ours(state: Any) -> bool:
         return _is_all_ours([group.inner_state for group in state.groups])
     if isinstance(state, nesting.WRAPPERS):
         return _is_all_ours(state.inner_state)
-    return bool(roles.of(state)) and next(nesting.foreign_arrays(state), None) is None
+    return bool(states.roles_of(state)) and next(nesting.foreign_arrays(state), None) is None

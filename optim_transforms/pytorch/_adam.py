@@ -2,10 +2,10 @@
 
 import optax
 
-from optim_transforms._blocks import bias_correction
+from optim_transforms._blocks import moments
 from optim_transforms._blocks.branches import divide_by_root
 from optim_transforms._blocks.moments import first_moment, running_max, second_moment
-from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._blocks.stateless import add_decayed_weights
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, Setting, Time, cast, formula, setting
 from optim_transforms._core.types import Scalar, ScalarOrSchedule, Transformation
@@ -149,7 +149,7 @@ def nadam(
         return formula("betas[0]", value, DECAY)
 
     scale = divide_by_root(
-        bias_correction.look_ahead_correction(first_moment(b1), ramp(1), ramp(2)),
+        moments.look_ahead_correction(first_moment(b1), ramp(1), ramp(2)),
         optax.chain(second_moment(b2), power_correction(b2)),
         eps=eps,
     )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._blocks.stateless import add_decayed_weights
 from optim_transforms._core import checks, paths
 from optim_transforms._core.settings import (
     DECAY,
@@ -20,7 +20,7 @@ from optim_transforms._core.settings import (
 )
 from optim_transforms._core.states import MomentumState
 from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
-from optim_transforms._engine import complex_pairs, introspection, protocol
+from optim_transforms._engine import introspection, leaves, protocol
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Store
 from optim_transforms._numerics import elementwise
@@ -92,11 +92,11 @@ def componentwise(tx: Transformation) -> Transformation:
 
     def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
         pairs, state = tx.update(
-            complex_pairs.split(updates), state, complex_pairs.split(params), **extra
+            leaves.split_complex(updates), state, leaves.split_complex(params), **extra
         )
-        return complex_pairs.join(pairs, updates), state
+        return leaves.join_complex(pairs, updates), state
 
-    return protocol.transformation(lambda params: tx.init(complex_pairs.split(params)), update)
+    return protocol.transformation(lambda params: tx.init(leaves.split_complex(params)), update)
 
 
 def labelled(kind: str, tx: Transformation) -> Transformation:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._core import checks, dtypes, paths
-from optim_transforms._core.roles import Role
+from optim_transforms._core.states import Role
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._engine import complex_pairs, storage
+from optim_transforms._engine import leaves, storage
 from optim_transforms._inspect import state_tree
 from optim_transforms._transfer import quantities, read
 from optim_transforms._transfer.match import SavedBuffer
@@ -171,7 +171,7 @@ def _to_numpy(source: SavedBuffer, param: Any, kind: str) -> np.ndarray:
             f"The state's {source.field!r} for {paths.label(source.name)} has shape {shape}, but "
             f"PyTorch's {kind} needs {needed}. Use the optimizer of ot.pytorch."
         )
-    return np.array(complex_pairs.join(array, param) if is_paired else array)
+    return np.array(leaves.join_complex(array, param) if is_paired else array)
 
 
 def _check_complete(

@@ -7,7 +7,7 @@ import numpy as np
 
 from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
-from optim_transforms._engine import complex_pairs
+from optim_transforms._engine import leaves
 from optim_transforms._inspect import state_tree
 from optim_transforms._transfer.fill import fill_state
 from optim_transforms._transfer.match import SavedBuffer
@@ -91,7 +91,7 @@ def import_state(
             arrays = {name: _convert.to_numpy(tensor) for name, tensor in held.items()}
             converted = _convert.run(convert, arrays, names) if arrays else {}
             for path in (p for p, sources in origins.items() if arrays.keys() >= set(sources)):
-                array = converted[path] if kind in PLAIN else complex_pairs.split(converted[path])
+                array = converted[path] if kind in PLAIN else leaves.split_complex(converted[path])
                 # It waits on the host, since `convert` may have put all of it on one device.
                 saved.append(SavedBuffer(field, path, np.asarray(array), steps[first[path]], holds))
     remedy = "Give tx the PyTorch optimizer's options, and check convert's paths against params."

@@ -7,7 +7,7 @@ import optax
 
 from optim_transforms._blocks.moments import first_moment
 from optim_transforms._blocks.route import for_routing
-from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._blocks.stateless import add_decayed_weights
 from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import PyTree, ScalarOrSchedule, Transformation

@@ -10,7 +10,7 @@ import optax
 
 from optim_transforms._core import dtypes
 from optim_transforms._core.types import DType, PyTree, Scalar
-from optim_transforms._engine import complex_pairs
+from optim_transforms._engine import leaves
 from optim_transforms._optimizers.curvature import likelihoods, solvers, vectors
 from optim_transforms._optimizers.curvature.jacobian import Linear, formed, linearize
 from optim_transforms._optimizers.curvature.vectors import Vector
@@ -106,7 +106,7 @@ def as_residuals(values: PyTree, dtype: DType) -> Vector:
         raise ValueError(
             f"residuals must return an array of floats, or a tree of them, got {values!r}"
         )
-    return [jnp.asarray(array, dtype) for array in complex_pairs.split(arrays)]
+    return [jnp.asarray(array, dtype) for array in leaves.split_complex(arrays)]
 
 
 def half_squares(residuals: Callable[[PyTree, Any], Any]) -> Callable[[PyTree, Any], jax.Array]:

@@ -10,7 +10,7 @@ import optax
 from optim_transforms._core import checks, dtypes, freezing, paths
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.types import PyTree, Scalar, Transformation
-from optim_transforms._engine import complex_pairs, leaves, protocol, sharding
+from optim_transforms._engine import leaves, protocol, sharding
 from optim_transforms._optimizers.curvature import operators, solvers
 from optim_transforms._optimizers.curvature.vectors import Vector
 
@@ -27,13 +27,13 @@ class Subspace:
 
     def take(self, tree: PyTree) -> Vector:
         named = paths.named_leaves(tree)
-        return [jnp.asarray(complex_pairs.split(named[name]), self.dtype) for name in self._names]
+        return [jnp.asarray(leaves.split_complex(named[name]), self.dtype) for name in self._names]
 
     def put(self, vector: Vector, tree: PyTree) -> PyTree:
         named = paths.named_leaves(tree)
 
         def restore(name: str, array: jax.Array) -> jax.Array:
-            joined = complex_pairs.join(array, named[name]).astype(dtypes.dtype_of(named[name]))
+            joined = leaves.join_complex(array, named[name]).astype(dtypes.dtype_of(named[name]))
             return sharding.like(joined, named[name])
 
         pairs = zip(self._names, vector, strict=True)

@@ -9,8 +9,7 @@ import optax
 from optim_transforms._blocks.branches import divide_by_root
 from optim_transforms._blocks.moments import first_moment, second_moment
 from optim_transforms._blocks.route import checked_fallback, matrix_optimizer
-from optim_transforms._blocks.scaling import scale_by_rate, scale_by_sign
-from optim_transforms._blocks.weight_decay import add_decayed_weights
+from optim_transforms._blocks.stateless import add_decayed_weights, scale_by_rate, scale_by_sign
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation

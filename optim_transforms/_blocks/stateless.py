@@ -1,4 +1,4 @@
-"""Blocks that pull the parameters towards zero."""
+"""Blocks with no buffer: weight decay, the learning rate and the sign."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,7 @@ from optim_transforms._core.types import Scalar, ScalarOrSchedule, Transformatio
 from optim_transforms._engine import masks
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Declaration
+from optim_transforms._numerics import elementwise
 
 
 def add_decayed_weights(
@@ -74,3 +75,13 @@ def _decay(rule: Callable[..., jax.Array], strength: Setting, mask: Any) -> Tran
         return build(Declaration(lambda update: update))
     settings = {"strength": strength}
     return build(Declaration(rule, settings=settings, mask=mask, decays=True, title="Weight decay"))
+
+
+def scale_by_rate(rate: Setting) -> Transformation:
+    """Outputs -ηu, where a recipe needs the rate before its end."""
+    return build(Declaration(lambda update, rate: -rate * update, settings={"rate": rate}))
+
+
+def scale_by_sign() -> Transformation:
+    """Outputs the sign. Unlike Optax's, it does not turn an infinity into 1."""
+    return build(Declaration(elementwise.sign))
