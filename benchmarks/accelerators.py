@@ -1,6 +1,6 @@
 """Compiles steps with the real compilers for an H100 or a TPU v5e, with no device. Nothing is run.
 
-Each compiler needs Python 3.13 and an environment of its own, with Optax and chex:
+Each compiler needs Python 3.13 and an environment of its own, with Optax:
 
     h100: pip install jax==0.12.1 jaxlib==0.12.1 jax-cuda12-plugin==0.12.1 \\
               jax-cuda12-pjrt==0.12.1 nvidia-cuda-nvcc-cu12

@@ -3,12 +3,13 @@
 import argparse
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from types import FrameType
+from typing import Any, NoReturn
 
 import optim_transforms as ot
-from optim_transforms.demo import interrupts, text, training, transformer
+from optim_transforms.demo import text, training, transformer
 from optim_transforms.demo.contenders import CONTENDERS, DEFAULT
 
 _POINTS = 10  # on each learning curve
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f'{error.name} is missing. In the checkout, run: pip install ".[demo]"')
 
     results: list[display.Result] = []
-    before = interrupts.exit_on_interrupt(
+    before = _exit_on_interrupt(
         lambda: "\nInterrupted." + ("\n" + display.table(results) if results else "")
     )
     try:
@@ -54,6 +55,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     except OSError as error:
         parser.error(f"cannot write {args.out}: {error.strerror}")
     print(f"Saved the plot as {args.out}", flush=True)
+
+
+def _exit_on_interrupt(message: Callable[[], str]) -> Any:
+    """Makes Ctrl-C print `message()` and end the process. Returns the handler that it replaces.
+
+    A KeyboardInterrupt would not do. Python drops one that is raised inside a callback of the
+    garbage collector, such as JAX's.
+    """
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        os.write(2, f"{message()}\n".encode())
+        os._exit(128 + number)
+
+    return signal.signal(signal.SIGINT, stop)
 
 
 def _parser() -> argparse.ArgumentParser:

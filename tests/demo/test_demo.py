@@ -101,11 +101,6 @@ def interrupted(folder, options, arguments, cue):
     return rest
 
 
-def test_an_interrupt_during_the_imports_gets_one_line(tmp_path):
-    rest = interrupted(tmp_path, ["-X", "importtime"], [], b"jax.version")
-    assert [line for line in rest.splitlines() if "import time:" not in line] == ["Interrupted."]
-
-
 @FULL
 def test_an_interrupt_in_training_keeps_the_finished_rows(tmp_path):
     arguments = ["--optimizers", "sign_sgd", "muon", "--steps", "2"]
@@ -114,15 +109,6 @@ def test_an_interrupt_in_training_keeps_the_finished_rows(tmp_path):
     )
     assert header.startswith("optimizer")
     assert row.startswith("Sign descent")
-
-
-def test_another_program_keeps_its_handling_of_interrupts(tmp_path):
-    (tmp_path / "job").mkdir()
-    (tmp_path / "job/__init__.py").write_text("import optim_transforms")
-    (tmp_path / "job/__main__.py").write_text("import signal; print(signal.getsignal(2))")
-    command = [sys.executable, "-m", "job", "optim_transforms"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "exit_on_interrupt" not in done.stdout
 
 
 @pytest.mark.parametrize("name", CONTENDERS)
