@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from optim_transforms._core import paths
 from optim_transforms._core.states import Role
@@ -10,18 +10,7 @@ from optim_transforms._engine.leaves import shape_of
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._transfer import quantities
 from optim_transforms._transfer.quantities import Quantity
-
-
-class SavedBuffer(NamedTuple):
-    """One buffer of one parameter, with the steps behind it, what it holds, and its block."""
-
-    field: str
-    name: str
-    array: Any
-    step: int
-    holds: Quantity
-    node: Stage | None = None
-
+from optim_transforms._transfer.read import SavedBuffer
 
 Sources = dict[Stage, list[SavedBuffer]]
 

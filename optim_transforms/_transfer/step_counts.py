@@ -14,6 +14,7 @@ from optim_transforms._inspect import optax_states, state_tree
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._transfer import quantities
 from optim_transforms._transfer.match import Sources, accumulators
+from optim_transforms._transfer.read import counts
 
 
 @dataclasses.dataclass
@@ -164,18 +165,3 @@ def _routed_under(node: Stage) -> Stage | None:
     if not routes or not is_schedule:
         return None
     return next((x for x in above[routes[0] :] if isinstance(x.value, OptimizerState)), None)
-
-
-def counts(nodes: Iterable[Stage]) -> list[int]:
-    """The values of the step counters of `nodes`."""
-    return [count for node in nodes for count in node.integers(Role.COUNTER)]
-
-
-def own_steps(old: Stage | None, params: Iterable[str]) -> dict[str, int]:
-    """The steps of each leaf in the groups of `old`, and 0 for those that it has frozen."""
-    groups = [node for node in old.walk() if node is node.group] if old else []
-    # Inside a partition, a leaf that is in no group may be another optimizer's.
-    steps = dict.fromkeys(params, 0) if any(not group.labels for group in groups) else {}
-    for group in groups:
-        steps |= dict.fromkeys(group.members, max(counts([group])))
-    return steps

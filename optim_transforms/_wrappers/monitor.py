@@ -18,7 +18,7 @@ from optim_transforms._inspect.metrics import FIGURES, LEAF_FIGURES
 from optim_transforms._numerics import elementwise, rounding
 from optim_transforms._routing import axes, tables
 from optim_transforms._routing.tables import Routing
-from optim_transforms._wrappers.global_norm import Norm, global_norm, shifts, squares
+from optim_transforms._wrappers.guard import Norm, global_norm, shifts, squares
 
 State = MonitoredState | MonitoredLeavesState
 

@@ -13,26 +13,33 @@ from optim_transforms._core.settings import Time
 from optim_transforms._core.states import GroupedState, GuardedState
 from optim_transforms._core.types import Arrays, PyTree
 from optim_transforms._engine import half_params, leaves, masks
-from optim_transforms._wrappers import core, groups
+from optim_transforms._wrappers import groups
 from optim_transforms._wrappers.accumulation import Batch
-from optim_transforms._wrappers.call import Call
-from optim_transforms._wrappers.description import Description, Slot, States
-from optim_transforms._wrappers.global_norm import global_norm
-from optim_transforms._wrappers.guard import Loss, unscaled
+from optim_transforms._wrappers.call import Call, run_core, run_foreign, selected, with_old_buffers
+from optim_transforms._wrappers.description import (
+    Core,
+    Description,
+    Slot,
+    States,
+    optimizer_count,
+    refuse_hidden_stages,
+    refuse_late_groups_around_one_decision,
+    refuse_unused_weight,
+)
+from optim_transforms._wrappers.guard import Loss, global_norm, unscaled
 from optim_transforms._wrappers.rounding import Compensation
-from optim_transforms._wrappers.run_core import run_core, run_foreign, selected, with_old_buffers
 
 
 def update(
     description: Description, updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
 ) -> tuple[PyTree, Any]:
     """Lines the call up, and takes a step now or, with an accumulator, when one is due."""
-    core.refuse_late_groups_around_one_decision(description)
+    refuse_late_groups_around_one_decision(description)
     states = description.with_real_steps(description.take_apart(state))
-    if description.wrappers.keys() <= {"average"} and not core.Core.of(states.cores).holds_ours:
+    if description.wrappers.keys() <= {"average"} and not Core.of(states.cores).holds_ours:
         return _without_reading_gradients(description, updates, states, params, extra)
     call = Call.of(description, states, updates, params)
-    core.refuse_hidden_stages(description, call.core, states.cores, description.starts(call.model))
+    refuse_hidden_stages(description, call.core, states.cores, description.starts(call.model))
     scale = None
     if description.guard:
         description.guard.check(states.of("guard"))
@@ -148,7 +155,7 @@ def step(
         cores.append(with_old_buffers(sits_out, advanced, state, call.model))
         steps |= _or_zeros(moves, own_steps)
         if call.halves and not rounding:
-            counts |= dict.fromkeys(own_steps, core.optimizer_count(state))
+            counts |= dict.fromkeys(own_steps, optimizer_count(state))
     new = States(new.by_slot, cores)
     steps |= {name: jnp.where(sits_out[name], 0, steps[name]) for name in sits_out.keys() & steps}
     steps = groups.scaled(steps, factors)
@@ -201,7 +208,7 @@ def _without_reading_gradients(
     outputs, new = run_foreign(description, updates, states.cores[0], params, extra)
     if description.average:
         leaves.require_params(params, "averaged")
-        core.refuse_hidden_stages(description, core.Core.of(states.cores), states.cores, ())
+        refuse_hidden_stages(description, Core.of(states.cores), states.cores, ())
         old = states.of("average")
         time = Time.of(old.step, extra)
         averaged = description.average.advance(old, paths.named_leaves(params), time)
@@ -223,7 +230,7 @@ def _accumulated(
     state = states.of("accumulation")
     others = states.replace("accumulation", [])
     if not accumulation.weighted:
-        core.refuse_unused_weight(call.core, states.cores, surroundings.current(extra), extra)
+        refuse_unused_weight(call.core, states.cores, surroundings.current(extra), extra)
     gradients = call.gradients
     real_steps = state.step
     # Inside a guard, the state has its sums without the loss scale, and does not count skips.

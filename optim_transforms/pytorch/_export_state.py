@@ -15,8 +15,7 @@ from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import leaves, storage
 from optim_transforms._inspect import state_tree
 from optim_transforms._transfer import quantities, read
-from optim_transforms._transfer.match import SavedBuffer
-from optim_transforms._transfer.step_counts import counts, own_steps
+from optim_transforms._transfer.read import SavedBuffer, counts, own_steps
 from optim_transforms.pytorch import _convert, _hyperparameters, _state_dict
 
 # The buffers that exist only while a setting is on.

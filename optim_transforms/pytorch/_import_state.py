@@ -9,9 +9,8 @@ from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._engine import leaves
 from optim_transforms._inspect import state_tree
-from optim_transforms._transfer.fill import fill_state
-from optim_transforms._transfer.match import SavedBuffer
-from optim_transforms._transfer.read import SavedRun
+from optim_transforms._transfer.read import SavedBuffer, SavedRun
+from optim_transforms._transfer.transfer_state import fill_state
 from optim_transforms.pytorch import _convert, _hyperparameters, _state_dict
 from optim_transforms.pytorch._state_dict import PLAIN, SCALARS
 
