@@ -13,13 +13,14 @@ import jax
 import numpy as np
 
 from optim_transforms._compare.comparison import Comparison, Row
-from optim_transforms._compare.optimizer_function import (
+from optim_transforms._compare.search import LEARNING_RATE, Score, Search, Settings
+from optim_transforms._compare.task import (
     OptimizerFunction,
+    Task,
     first_values,
+    trainer_for,
     with_matrices,
 )
-from optim_transforms._compare.search import LEARNING_RATE, Score, Search, Settings
-from optim_transforms._compare.task import Task, trainer_for
 from optim_transforms._compare.trainer import Point, Trainer
 from optim_transforms._core import checks, nesting, paths
 from optim_transforms._core.settings import FINITE, POSITIVE, number

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_transforms._compare.optimizer_function import OptimizerFunction, with_matrices
+from optim_transforms._compare.task import OptimizerFunction, with_matrices
 from optim_transforms._core import checks
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import Batch, PyTree
