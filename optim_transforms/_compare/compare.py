@@ -24,7 +24,7 @@ from optim_transforms._compare.task import (
 from optim_transforms._compare.trainer import Point, Trainer
 from optim_transforms._core import checks, nesting, paths
 from optim_transforms._core.settings import FINITE, POSITIVE, number
-from optim_transforms._core.types import Batch, PyTree, Schedule
+from optim_transforms._core.types import Batch, PyTree, Scalar, Schedule
 from optim_transforms._schedules import warmup_stable_decay
 
 Rates: TypeAlias = Sequence[float] | None
@@ -40,7 +40,7 @@ def compare(
     batches: Callable[[int], Iterable[Batch]],
     steps: int,
     *,
-    evaluate: Callable[[PyTree], Any] | None = None,
+    evaluate: Callable[[PyTree], Scalar] | None = None,
     learning_rates: Rates | Mapping[str, Rates] = None,
     seeds: int = 3,
     schedule: Callable[[float, int], Schedule] | None = None,
@@ -93,7 +93,14 @@ def compare(
     checks.flags(progress=progress)
     rates = _rates_by_name(learning_rates, optimizers)
     values = _values_by_name(hyperparameters, optimizers)
-    task = Task(loss, init, batches, int(steps), evaluate, schedule or _default_schedule)
+    task = Task(
+        loss=loss,
+        init=init,
+        batches=batches,
+        steps=int(steps),
+        evaluate=evaluate,
+        schedule=schedule or _default_schedule,
+    )
 
     doubts = []
     if not task.is_repeatable():
@@ -118,7 +125,13 @@ def compare(
             searches[name] = _search(train, entrant, values[name], rates[name])
             curves[name] = [train(searches[name].best, seed)[0] for seed in range(1, seeds + 1)]
         rows[name] = _row(entrant, searches[name], curves[name])
-    return Comparison(rows, searches, curves, tuple(doubts), ignores_seed)
+    return Comparison(
+        rows=rows,
+        _searches=searches,
+        _curves=curves,
+        _doubts=tuple(doubts),
+        _ignores_seed=ignores_seed,
+    )
 
 
 class _Entrant(NamedTuple):

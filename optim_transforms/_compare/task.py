@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optim_transforms._compare.search import LEARNING_RATE, Settings
-from optim_transforms._compare.trainer import Point, Run, Trainer, checked_loss, loaded, split
-from optim_transforms._core.types import AnyTransformation, Batch, PyTree, ScalarOrSchedule
+from optim_transforms._compare.trainer import Loss, Point, Run, Trainer, checked_loss, loaded, split
+from optim_transforms._core.types import AnyTransformation, Batch, PyTree, Scalar, ScalarOrSchedule
 from optim_transforms._routing.tables import Routing
 from optim_transforms._routing.trace.trace_matrices import trace_matrices
 
@@ -25,9 +25,10 @@ OptimizerFunction: TypeAlias = Callable[..., AnyTransformation]
 def with_matrices(function: OptimizerFunction, trace: Callable[[], Routing]) -> OptimizerFunction:
     """`function` with the traced table, if it has a `matrices` argument with no value yet."""
     argument = inspect.signature(function).parameters.get("matrices")
-    if argument is None or not (argument.default is None or argument.default is argument.empty):
+    if argument is None:
         return function
-    return functools.partial(function, matrices=trace())
+    has_value = argument.default is not None and argument.default is not argument.empty
+    return function if has_value else functools.partial(function, matrices=trace())
 
 
 def first_values(
@@ -64,11 +65,11 @@ _POINTS = 10  # on a learning curve
 class Task:
     """The arguments of `compare` that describe the training."""
 
-    loss: Callable[[PyTree, Batch], jax.Array]
+    loss: Loss
     init: Callable[[jax.Array], PyTree]
     batches: Callable[[int], Iterable[Batch]]
     steps: int
-    evaluate: Callable[[PyTree], Any] | None
+    evaluate: Callable[[PyTree], Scalar] | None
     schedule: Callable[[float, int], ScalarOrSchedule]
 
     def __post_init__(self) -> None:
@@ -144,7 +145,8 @@ class Task:
         with jax.numpy_dtype_promotion("standard"):
             given = self.schedule(peak, self.steps)
             schedule = given if callable(given) else lambda _: given
-            table = np.array(jax.vmap(schedule)(jnp.arange(self.steps + 1, dtype=jnp.int32)), float)
+            steps = jnp.arange(self.steps + 1, dtype=jnp.int32)
+            table = np.array(jax.vmap(schedule)(steps), float)
         table[-1] = np.fmax(table[-1], 0)  # only a method that looks one step ahead reads this
         is_valid = np.isfinite(table) & (table >= 0)
         if table.ndim > 1 or not is_valid.all():

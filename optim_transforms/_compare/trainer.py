@@ -5,7 +5,8 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +20,15 @@ from optim_transforms._core.states import (
     CurvatureState,
     LossScaleState,
 )
-from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._core.types import AnyTransformation, Batch, PyTree, Scalar, Transformation
 from optim_transforms._engine import sharding
 from optim_transforms._inspect.abstract_state import abstract_state
 from optim_transforms._inspect.actual_params import LOOK_AHEAD, actual_params
 from optim_transforms._wrappers.average import averaged_params
+
+Loss: TypeAlias = Callable[[PyTree, Batch], jax.Array]
+# The hyperparameters of a run, which are traced.
+Numbers: TypeAlias = Mapping[str, jax.Array]
 
 # The host loads this many batches, and then runs their steps without waiting for any but the last.
 # So loading is never timed, and a run that diverges is soon stopped.
@@ -45,8 +50,8 @@ class Point(NamedTuple):
 class Constants:
     """The leaves that do not train: arrays such as integers, and the functions of a module."""
 
-    arrays: dict[str, Any]
-    objects: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})
+    arrays: dict[str, jax.Array]
+    objects: tuple[tuple[str, object], ...] = dataclasses.field(metadata={"static": True})
 
     def joined(self, trained: PyTree) -> PyTree:
         """The whole model."""
@@ -61,32 +66,42 @@ class Trainer:
         loss: `loss(params, batch)`.
     """
 
-    def __init__(self, build: Callable[..., AnyTransformation], loss: Callable[..., Any]) -> None:
-        self._build, self._loss = build, loss
+    def __init__(self, build: Callable[..., AnyTransformation], loss: Loss) -> None:
+        self._build = build
+        self._loss = loss
         self._init = jax.jit(self._first)
         self._step = jax.jit(self._next, donate_argnums=(0, 1))
-        self._shardings: list[Any] = []
+        self._shardings: list[jax.sharding.Sharding] = []
         self._traces = 0
         self.compile_seconds = 0.0
 
-    def start(self, numbers: Mapping[str, Any], params: PyTree, batches: Iterable[Any]) -> "Run":
+    def start(self, numbers: Numbers, params: PyTree, batches: Iterable[Batch]) -> "Run":
         """A run from a copy of `params`."""
         trained, rest = split(params)
-        if not self._shardings and any(len(x.devices()) > 1 for x in jax.tree.leaves(trained)):
+        is_sharded = any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(trained))
+        if is_sharded and not self._shardings:
             state = abstract_state(self._optimizer(numbers), trained)
             self._shardings = [leaf.sharding for leaf in jax.tree.leaves((trained, state))]
         trained, state = self._init(numbers, trained)
-        return Run(self, numbers, trained, state, rest, iter(batches))
+        return Run(
+            trainer=self,
+            numbers=numbers,
+            trained=trained,
+            state=state,
+            rest=rest,
+            batches=iter(batches),
+        )
 
-    def compile(self, run: "Run", batch: Any) -> None:
+    def compile(self, run: "Run", batch: Batch) -> None:
         """Compiles the step ahead of time, and so raises any error that tracing it would."""
         start = time.perf_counter()
         self._step.lower(run.trained, run.state, run.rest, run.numbers, batch).compile()
         self.compile_seconds += time.perf_counter() - start
 
-    def step(self, run: "Run", batch: Any) -> jax.Array:
+    def step(self, run: "Run", batch: Batch) -> jax.Array:
         """Starts a step of `run`, and returns its loss. A new shape of batch compiles again."""
-        start, traces = time.perf_counter(), self._traces
+        start = time.perf_counter()
+        traces = self._traces
         (run.trained, run.state), value = self._step(
             run.trained, run.state, run.rest, run.numbers, batch
         )
@@ -94,38 +109,46 @@ class Trainer:
             self.compile_seconds += time.perf_counter() - start
         return value
 
-    def _first(self, numbers: Mapping[str, Any], trained: PyTree) -> tuple[PyTree, Any]:
-        return self._pinned(jax.tree.map(jnp.copy, trained), self._optimizer(numbers).init(trained))
+    def _first(self, numbers: Numbers, trained: PyTree) -> tuple[PyTree, optax.OptState]:
+        copy = jax.tree.map(jnp.copy, trained)
+        state = self._optimizer(numbers).init(trained)
+        return self._pinned(copy, state)
 
-    def _pinned(self, trained: PyTree, state: Any) -> tuple[PyTree, Any]:
+    def _pinned(self, trained: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
         """Left to itself, the compiler would shard these otherwise, and then compile again."""
         if not self._shardings:
             return trained, state
         arrays, structure = jax.tree.flatten((trained, state))
         return jax.tree.unflatten(structure, map(sharding.put, arrays, self._shardings))
 
-    def _optimizer(self, numbers: Mapping[str, Any]) -> Any:
-        checks.transformation("The optimizer", tx := self._build(**numbers))
+    def _optimizer(self, numbers: Numbers) -> Transformation:
+        tx = self._build(**numbers)
+        checks.transformation("The optimizer", tx)
         return optax.with_extra_args_support(tx)
 
     def _next(
-        self, trained: PyTree, state: Any, rest: Constants, numbers: Mapping[str, Any], batch: Any
-    ) -> tuple[tuple[PyTree, Any], jax.Array]:
+        self,
+        trained: PyTree,
+        state: optax.OptState,
+        rest: Constants,
+        numbers: Numbers,
+        batch: Batch,
+    ) -> tuple[tuple[PyTree, optax.OptState], jax.Array]:
         self._traces += 1
 
-        def value_fn(trained: PyTree, batch: Any = batch) -> jax.Array:
+        def value_fn(trained: PyTree, batch: Batch = batch) -> jax.Array:
             return checked_loss(self._loss, rest.joined(trained), batch)
 
         value, backward = jax.vjp(value_fn, trained)
         scales = _find(LossScaleState, state)
-        (grads,) = backward(jnp.full_like(value, scales[0].loss_scale if scales else 1))
+        loss_scale = scales[0].loss_scale if scales else 1
+        (grads,) = backward(jnp.full_like(value, loss_scale))
         grads = jax.tree.map(jnp.conj, grads)
         # A curvature method calls the model itself, so it needs the functions of a module too.
-        is_whole = _find(CurvatureState | AdaptiveCurvatureState, state)
+        calls_model = _find(CurvatureState | AdaptiveCurvatureState, state)
+        params = rest.joined(trained) if calls_model else trained
         extra = {"batch": batch, "value": value, "grad": grads, "value_fn": value_fn}
-        updates, state = self._optimizer(numbers).update(
-            grads, state, rest.joined(trained) if is_whole else trained, **extra
-        )
+        updates, state = self._optimizer(numbers).update(grads, state, params, **extra)
         updates = paths.replace_leaves(updates, dict.fromkeys(rest.arrays))
         with jax.numpy_dtype_promotion("standard"):
             return self._pinned(optax.apply_updates(trained, updates), state), value
@@ -136,11 +159,11 @@ class Run:
     """A run in progress."""
 
     trainer: Trainer
-    numbers: Mapping[str, Any]
+    numbers: Numbers
     trained: PyTree
-    state: Any
+    state: optax.OptState
     rest: Constants
-    batches: Iterator[Any]
+    batches: Iterator[Batch]
     steps: int = 0
     seconds: float = 0.0
     first_loss: float = math.inf
@@ -148,16 +171,19 @@ class Run:
 
     def advance(self, steps: int) -> list[float]:
         """Takes some steps, and returns their losses."""
-        chunk = jax.block_until_ready([*map(loaded, itertools.islice(self.batches, steps))])
+        chunk = [loaded(batch) for batch in itertools.islice(self.batches, steps)]
+        jax.block_until_ready(chunk)
         if len(chunk) < steps:
             raise ValueError(
                 f"batches(seed) ended after {self.steps + len(chunk)} batches. It must give one "
                 "for each step: repeat the data for more epochs."
             )
-        start = time.perf_counter() - self.trainer.compile_seconds
+        start = time.perf_counter()
+        compiled_before = self.trainer.compile_seconds
         values = [self.trainer.step(self, batch) for batch in chunk]
         jax.block_until_ready((self.trained, self.state))
-        self.seconds += time.perf_counter() - self.trainer.compile_seconds - start
+        compiling = self.trainer.compile_seconds - compiled_before
+        self.seconds += time.perf_counter() - start - compiling
         if not self.steps:
             self.first_loss = float(values[0])
         self.steps += steps
@@ -178,8 +204,8 @@ class Run:
     def curve(
         self,
         stops: Iterable[int],
-        evaluate: Callable[[PyTree], Any] | None,
-        on_steps: Callable[[int], Any] = lambda _: None,
+        evaluate: Callable[[PyTree], Scalar] | None,
+        on_steps: Callable[[int], object] = lambda _: None,
     ) -> Iterator[Point]:
         """Trains, with a score after each of `stops`. A run that diverges ends with infinity."""
         for stop in stops:
@@ -213,14 +239,14 @@ def _schedule_free_mean(state: optax.contrib.ScheduleFreeState, params: PyTree) 
     return paths.replace_leaves(params, means)
 
 
-def _find(kinds: Any, state: Any) -> list[Any]:
+def _find(kinds: type | UnionType | tuple[type, ...], state: optax.OptState) -> list[Any]:
     return paths.find(lambda node: isinstance(node, kinds), state)
 
 
 def split(params: PyTree) -> tuple[PyTree, Constants]:
     """`params` with `None` for each leaf that does not train, and those leaves."""
 
-    def as_array(path: Any, leaf: Any) -> Any:
+    def as_array(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         # A Python float in a module's attribute is a constant, such as a dropout's rate.
         is_attribute = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
         if isinstance(leaf, float) and is_attribute:
@@ -229,21 +255,29 @@ def split(params: PyTree) -> tuple[PyTree, Constants]:
         return dtypes.as_array(leaf, dtypes.dtype_of(leaf)) if is_value else leaf
 
     params = jax.tree.map_with_path(as_array, params)
-    named = paths.named_leaves(params := sharding.place(params, params))
+    params = sharding.place(params, params)
+    named = paths.named_leaves(params)
     trainable = paths.named_leaves(paths.without_statistics(params))
-    objects = {name: x for name, x in named.items() if not isinstance(x, jax.Array)}
-    fixed = [n for n, x in named.items() if n not in trainable or not dtypes.is_floating(x)]
-    arrays = {name: named[name] for name in fixed if name not in objects}
+    objects = {}
+    arrays = {}
+    for name, leaf in named.items():
+        if not isinstance(leaf, jax.Array):
+            objects[name] = leaf
+        elif name not in trainable or not dtypes.is_floating(leaf):
+            arrays[name] = leaf
     if len(objects) + len(arrays) == len(named):
         raise ValueError(f"init(key) must return floating-point arrays, got {params!r}")
     trained = paths.replace_leaves(params, dict.fromkeys(arrays | objects))
-    return trained, Constants(arrays, tuple(objects.items()))
+    return trained, Constants(arrays=arrays, objects=tuple(objects.items()))
 
 
-def checked_loss(loss: Callable[..., Any], model: PyTree, batch: Any) -> jax.Array:
+def checked_loss(loss: Loss, model: PyTree, batch: Batch) -> jax.Array:
     """`loss(model, batch)`, which must be a scalar and leave the model as it was."""
-    before, value = paths.named_leaves(model), loss(model, batch)
-    if changed := [n for n, x in paths.named_leaves(model).items() if x is not before.get(n)]:
+    before = paths.named_leaves(model)
+    value = loss(model, batch)
+    after = paths.named_leaves(model)
+    changed = [name for name, leaf in after.items() if leaf is not before.get(name)]
+    if changed:
         raise ValueError(
             f"loss(params, batch) changes {paths.some(changed)}, but mutable state is not "
             "supported. Pass dropout a key from the batch, and put a batch norm in eval mode."
@@ -253,12 +287,14 @@ def checked_loss(loss: Callable[..., Any], model: PyTree, batch: Any) -> jax.Arr
     return jnp.asarray(value)
 
 
-def loaded(batch: Any) -> Any:
+def loaded(batch: Batch) -> Batch:
     """`batch` on a device. It is copied, since a loader may fill one buffer again and again."""
 
-    def load(path: Any, leaf: Any) -> jax.Array:
+    def load(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
+        if isinstance(leaf, jax.Array):
+            return leaf
         try:
-            return leaf if isinstance(leaf, jax.Array) else jax.device_put(np.asarray(leaf).copy())
+            return jax.device_put(np.asarray(leaf).copy())
         except TypeError as error:
             where = f"batch{jax.tree_util.keystr(path)}"
             raise ValueError(

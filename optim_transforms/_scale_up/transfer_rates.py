@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._compare.task import OptimizerFunction, with_matrices
+from optim_transforms._compare.trainer import Loss
 from optim_transforms._core import checks
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import Batch, PyTree
@@ -17,8 +17,6 @@ from optim_transforms._scale_up import model
 from optim_transforms._scale_up.counterparts import counterparts
 from optim_transforms._scale_up.model import Leaf
 from optim_transforms._scale_up.step_rules import Orthogonalized, StepRule, step_rules
-
-Loss: TypeAlias = Callable[[PyTree, Batch], jax.Array]
 
 
 def transfer_rates(

@@ -35,18 +35,28 @@ def main(argv: Sequence[str] | None = None) -> None:
     except ModuleNotFoundError as error:
         parser.error(f'{error.name} is missing. In the checkout, run: pip install ".[demo]"')
 
+    every = max(args.steps // _POINTS, 1)
     results: list[display.Result] = []
-    before = _exit_on_interrupt(
-        lambda: "\nInterrupted." + ("\n" + display.table(results) if results else "")
-    )
+
+    def farewell() -> str:
+        if not results:
+            return "\nInterrupted."
+        return "\nInterrupted.\n" + display.table(results)
+
+    before = _exit_on_interrupt(farewell)
     try:
         for contender in (CONTENDERS[name] for name in names):
-            params, every = transformer.init(args.seed), max(args.steps // _POINTS, 1)
+            params = transformer.init(args.seed)
             state_bytes = ot.explain(contender.optimizer(args.steps), params).total_bytes
             reports = training.train(contender, params, corpus, args.seed, args.steps, every)
             curve = display.follow(contender.title, reports, args.steps)
-            rate = contender.settings["rate"]
-            results.append(display.Result(contender.title, rate, state_bytes, curve))
+            result = display.Result(
+                title=contender.title,
+                rate=contender.settings["rate"],
+                state_bytes=state_bytes,
+                curve=curve,
+            )
+            results.append(result)
     finally:
         signal.signal(signal.SIGINT, before)
     print(display.table(results), flush=True)
@@ -104,7 +114,8 @@ def _check(args: argparse.Namespace) -> list[str]:
         if name not in CONTENDERS:
             raise ValueError(f"unknown optimizer {name!r}. Choose from {', '.join(CONTENDERS)}.")
     for option, least in (("steps", 1), ("seed", 0)):
-        if (value := getattr(args, option)) < least:
+        value = getattr(args, option)
+        if value < least:
             raise ValueError(f"--{option} must be at least {least}, got {value}")
     return list(dict.fromkeys(names))
 
@@ -131,7 +142,10 @@ def _load(path: Path | None) -> text.Corpus:
         size = path.stat().st_size  # 0 for a pipe or a device, which only reading can measure
         with path.open("rb") as file:
             data = bytearray()
-            while max(size, len(data)) <= text.MOST_BYTES and (more := file.read(2**20)):
+            while max(size, len(data)) <= text.MOST_BYTES:
+                more = file.read(2**20)
+                if not more:
+                    break
                 data += more
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None

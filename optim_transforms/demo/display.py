@@ -33,7 +33,8 @@ def follow(title: str, reports: Iterable[Point], steps: int) -> list[Point]:
 def table(results: list[Result]) -> str:
     """A line for each run."""
     lines = [f"{'optimizer':<16}{'rate':>8}{'validation loss':>18}{'time a step':>14}{'state':>11}"]
-    for title, rate, state_bytes, (*_, last) in results:
+    for title, rate, state_bytes, curve in results:
+        last = curve[-1]
         lines.append(
             f"{title:<16}{rate:>8g}{last.loss:>18.3f}"
             f"{1e3 * last.seconds / last.step:>11.1f} ms{state_bytes / 1e6:>8.2f} MB"
@@ -55,5 +56,6 @@ def plot(results: list[Result]) -> bytes:
         axes.grid(alpha=0.3)
     by_step.legend()
     figure.suptitle("A byte-level transformer, trained with each optimizer at its tuned settings")
-    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=110)
     return png.getvalue()

@@ -11,7 +11,8 @@ from optim_transforms.demo.transformer import CONTEXT
 _WINDOW = CONTEXT + 1  # the inputs, and the byte that follows the last
 _VALIDATION_SHARE = 10  # one part in this many
 _MOST_VALIDATION_WINDOWS = 128
-LEAST_BYTES, MOST_BYTES = _VALIDATION_SHARE * _WINDOW, 2**30
+LEAST_BYTES = _VALIDATION_SHARE * _WINDOW
+MOST_BYTES = 2**30
 
 
 class Corpus(NamedTuple):
@@ -35,7 +36,7 @@ def split(text: bytes | bytearray) -> Corpus:
     held_out = len(data) // _VALIDATION_SHARE
     count = min(held_out // _WINDOW, _MOST_VALIDATION_WINDOWS)
     starts = np.linspace(len(data) - held_out, len(data) - _WINDOW, count, dtype=int)
-    return Corpus(data[:-held_out], _windows(data, starts))
+    return Corpus(train=data[:-held_out], validation=_windows(data, starts))
 
 
 def sample(corpus: Corpus, rng: np.random.Generator, count: int) -> np.ndarray:

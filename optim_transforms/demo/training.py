@@ -2,19 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optim_transforms._compare.trainer import Point, Run, Trainer
-from optim_transforms._core.types import AnyTransformation, PyTree
+from optim_transforms._compare.trainer import Loss, Point, Run, Trainer
+from optim_transforms._core.types import AnyTransformation, Batch, PyTree, Scalar
 from optim_transforms._schedules import warmup_stable_decay
 from optim_transforms.demo import text, transformer
 
-BATCH, STEPS = 24, 400
+BATCH = 24
+STEPS = 400
+
+Recipe: TypeAlias = Callable[..., AnyTransformation]
 
 _validate = jax.jit(transformer.loss)
 
@@ -30,24 +33,18 @@ class Contender(NamedTuple):
     """
 
     title: str
-    recipe: Callable[..., AnyTransformation]
-    settings: Mapping[str, Any]
+    recipe: Recipe
+    settings: Mapping[str, float]
     decays: bool = True
 
     def optimizer(self, steps: int) -> AnyTransformation:
         """The optimizer for a run of this length."""
         return _build(self.recipe, self.decays, steps, **self.settings)
 
-    def at(self, **settings: Any) -> "Contender":
-        """The same optimizer, with these settings changed."""
-        return self._replace(settings={**self.settings, **settings})
-
-    def start(self, loss: Callable[..., Any], params: PyTree, batches: Any, steps: int) -> Run:
-        """A run. Its floats and its length are traced, so that a search over them compiles once."""
-        floats = {name: x for name, x in self.settings.items() if isinstance(x, float)}
-        choices = frozenset(self.settings.items() - floats.items())
-        numbers = jax.tree.map(jnp.float32, floats | {"steps": steps})
-        return _trainer(self.recipe, self.decays, choices, loss).start(numbers, params, batches)
+    def start(self, loss: Loss, params: PyTree, batches: Iterable[Batch], steps: int) -> Run:
+        """A run. Its settings and its length are traced, so that several runs compile once."""
+        numbers = jax.tree.map(jnp.float32, {**self.settings, "steps": steps})
+        return _trainer(self.recipe, self.decays, loss).start(numbers, params, batches)
 
 
 def train(
@@ -60,7 +57,8 @@ def train(
 ) -> Iterator[Point]:
     """Gives the validation loss after each `every` steps, and after the last."""
     run = contender.start(transformer.loss, params, batches(corpus, seed), steps)
-    stops = [*range(every or steps, steps, every or steps), steps]
+    every = every or steps
+    stops = [*range(every, steps, every), steps]
     return run.curve(stops, functools.partial(validation_loss, corpus))
 
 
@@ -76,10 +74,12 @@ def validation_loss(corpus: text.Corpus, params: PyTree) -> jax.Array:
 
 
 @functools.cache
-def _trainer(recipe: Any, decays: bool, choices: frozenset[Any], loss: Any) -> Trainer:
-    return Trainer(functools.partial(_build, recipe, decays, **dict(choices)), loss)
+def _trainer(recipe: Recipe, decays: bool, loss: Loss) -> Trainer:
+    return Trainer(functools.partial(_build, recipe, decays), loss)
 
 
-def _build(recipe: Any, decays: bool, steps: Any, rate: Any, **settings: Any) -> AnyTransformation:
+def _build(
+    recipe: Recipe, decays: bool, steps: int, rate: Scalar, **settings: Scalar
+) -> AnyTransformation:
     schedule = warmup_stable_decay(rate, steps, steps // 10, final_fraction=0.0 if decays else 1.0)
     return recipe(schedule, **settings)

@@ -9,7 +9,11 @@ import optax
 
 from optim_transforms._core.types import DType, PyTree
 
-BYTES, CONTEXT, WIDTH, HEAD_SIZE, LAYERS = 256, 32, 96, 32, 2
+BYTES = 256
+CONTEXT = 32
+WIDTH = 96
+HEAD_SIZE = 32
+LAYERS = 2
 
 
 def init(seed: int, width: int = WIDTH, layers: int = LAYERS) -> PyTree:
@@ -66,5 +70,6 @@ def _attend(layer: PyTree, x: jax.Array) -> jax.Array:
         for name in ("query", "key", "value")
     )
     scores = query @ key.mT * size**-0.5
-    weights = jax.nn.softmax(jnp.where(jnp.tri(CONTEXT, dtype=bool)[None, None], scores, -jnp.inf))
+    is_past = jnp.tri(CONTEXT, dtype=bool)[None, None]
+    weights = jax.nn.softmax(jnp.where(is_past, scores, -jnp.inf))
     return (weights @ value).swapaxes(1, 2).reshape(x.shape) @ layer["out"]
