@@ -39,14 +39,14 @@ from optim_transforms._optimizers.curvature.natural_gradient import (
 from optim_transforms._optimizers.curvature.newton import newton, scale_by_inverse_hessian
 from optim_transforms._optimizers.lamb import lamb
 from optim_transforms._optimizers.langevin import langevin
-from optim_transforms._optimizers.leapfrog import leapfrog
 from optim_transforms._optimizers.lion import lion
-from optim_transforms._optimizers.muon.coefficients import polar_express, zolotarev
-from optim_transforms._optimizers.muon.orthogonalize import orthogonalize
+from optim_transforms._optimizers.muon.blocks import orthogonalize
+from optim_transforms._optimizers.muon.newton_schulz import polar_express
 from optim_transforms._optimizers.muon.recipes import adamuon, muon, normuon
+from optim_transforms._optimizers.muon.zolotarev import zolotarev
 from optim_transforms._optimizers.rmsprop import rmsprop, scale_by_rms
 from optim_transforms._optimizers.schedule_free import schedule_free_adamw
-from optim_transforms._optimizers.sgd import heavy_ball, nesterov, sgd, sign_sgd
+from optim_transforms._optimizers.sgd import heavy_ball, leapfrog, nesterov, sgd, sign_sgd
 from optim_transforms._optimizers.soap import soap
 from optim_transforms._routing.find_matrices import find_matrices
 from optim_transforms._routing.trace.trace_matrices import trace_matrices

@@ -1,10 +1,15 @@
-"""Gradient descent, sign descent, the heavy ball and Nesterov's momentum."""
+"""Gradient descent, sign descent, and momentum: the heavy ball, Nesterov's and the leapfrog."""
+
+import jax
 
 from optim_transforms._blocks import momentum as momentum_blocks
 from optim_transforms._blocks.stateless import scale_by_sign
 from optim_transforms._core import checks
-from optim_transforms._core.settings import DECAY, setting
-from optim_transforms._core.types import DType, ScalarOrSchedule, Transformation
+from optim_transforms._core.settings import DECAY, Setting, setting
+from optim_transforms._core.states import LeapfrogState
+from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._engine.block import build
+from optim_transforms._engine.declaration import Buffer, Declaration, Store
 from optim_transforms._engine.optimizer import make_optimizer, optimizer_with_rate_inside
 
 
@@ -108,3 +113,33 @@ def nesterov(
     """
     rate, decay = setting("learning_rate", learning_rate), setting("momentum", momentum, DECAY)
     return optimizer_with_rate_inside(rate, momentum_blocks.look_ahead(rate, decay, form))
+
+
+def leapfrog(step_size: ScalarOrSchedule, friction: ScalarOrSchedule) -> Transformation:
+    """Integrates θ'' + fθ' = -∇J: γ ← ((1 - fh/2) γ - hg) / (1 + fh/2); θ ← θ + hγ.
+
+    At a constant h this is `heavy_ball` with momentum (1 - fh/2)/(1 + fh/2) and rate
+    h²/(1 + fh/2). Use it to change the step and keep the physics. With f = 0 it never settles.
+
+    Args:
+        step_size: h. The state reports it as `last_rate`.
+        friction: f.
+
+    Examples:
+        >>> tx = ot.leapfrog(0.5, friction=0.0)
+        >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
+        [-1.]
+    """
+    size = setting("step_size", step_size)
+    return optimizer_with_rate_inside(size, _leapfrog_step(size, setting("friction", friction)))
+
+
+def _leapfrog_step(step_size: Setting, friction: Setting) -> Transformation:
+    """γ ← ((1 - fh/2) γ - hg) / (1 + fh/2), and the output is hγ."""
+
+    def kick(g: jax.Array, velocity: jax.Array, h: Scalar, f: Scalar, store: Store) -> jax.Array:
+        drag = f * h / 2
+        return h * store("velocity", (1 - drag) / (1 + drag) * velocity - h / (1 + drag) * g)
+
+    settings = {"h": step_size, "f": friction}
+    return build(Declaration(kick, LeapfrogState, {"velocity": Buffer()}, settings))

@@ -5,14 +5,9 @@ real-valued setting may be a schedule. `foreach`, `fused`, `capturable` and `dif
 pick an implementation in PyTorch, so they are accepted by keyword, and ignored.
 """
 
-from optim_transforms.pytorch._adagrad import adagrad
-from optim_transforms.pytorch._adam import adam, adamw, nadam
-from optim_transforms.pytorch._export_state import export_state
-from optim_transforms.pytorch._import_state import import_state
-from optim_transforms.pytorch._muon import muon
+from optim_transforms.pytorch._checkpoints import export_state, import_state
 from optim_transforms.pytorch._one_cycle import one_cycle
-from optim_transforms.pytorch._rmsprop import rmsprop
-from optim_transforms.pytorch._sgd import sgd
+from optim_transforms.pytorch._optimizers import adagrad, adam, adamw, muon, nadam, rmsprop, sgd
 
 __all__ = [
     "adagrad",

@@ -3,16 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms._numerics import elementwise
-from optim_transforms._optimizers.muon import newton_schulz, newton_schulz_16_bit, zolotarev
-from optim_transforms._optimizers.muon.coefficients import Coefficients, Rational
-from optim_transforms._optimizers.muon.products_16_bit import Half
+from optim_transforms._optimizers.muon import newton_schulz, zolotarev
+from optim_transforms._optimizers.muon.matmuls import Half
+from optim_transforms._optimizers.muon.zolotarev import Rational
 
+Coefficients: TypeAlias = newton_schulz.Table | Rational
 Method = Callable[[jax.Array], jax.Array]
 
 _DEFAULT_DTYPES = {"cpu": jnp.float32, "gpu": jnp.float16, "tpu": jnp.bfloat16}
@@ -21,6 +23,11 @@ _DEFAULT_DTYPES = {"cpu": jnp.float32, "gpu": jnp.float16, "tpu": jnp.bfloat16}
 # cache, except that the many tiny steps of a small inverse are best shared.
 CPU_PIECE_BYTES, ACCELERATOR_PIECE_BYTES = 4 * 2**20, 32 * 2**20
 _SMALL_MATRIX_BYTES = 2**19
+
+
+def checked(name: str, value: Any) -> Coefficients:
+    """Checks a user's `coefficients`. `None` gives the default."""
+    return value if isinstance(value, Rational) else newton_schulz.as_table(name, value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +55,7 @@ class Polar:
         if wanted == jnp.bfloat16:
             return Half(jnp.bfloat16)
         function = self.coefficients
-        if not (isinstance(function, Rational) or newton_schulz_16_bit.suits_float16(function)):
+        if not (isinstance(function, Rational) or newton_schulz.suits_float16(function)):
             return None
         return Half(jnp.float16, is_emulated=self.platform == "tpu")
 
@@ -59,7 +66,7 @@ class Polar:
             return zolotarev.apply(x, self.coefficients, base, half)
         if half is None:
             return newton_schulz.with_least_work(x, self.coefficients)
-        return newton_schulz_16_bit.iterate(x, self.coefficients, half)
+        return newton_schulz.in_16_bits(x, self.coefficients, half)
 
     def _piece_bytes(self, stack: jax.Array) -> int:
         if self.platform != "cpu":

@@ -14,15 +14,15 @@ from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, setting
 from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
 from optim_transforms._optimizers.adam import default_fallback, scale_by_adam
-from optim_transforms._optimizers.muon.coefficients import checked
-from optim_transforms._optimizers.muon.hold_idle import chain_holding_idle
-from optim_transforms._optimizers.muon.orthogonalize import orthogonalize_routed
-from optim_transforms._optimizers.muon.scaling import (
+from optim_transforms._optimizers.muon.blocks import (
+    chain_holding_idle,
     checked_scaling,
+    orthogonalize_routed,
     scale_by_shape,
     scale_to_rms,
     second_moment_by_neuron,
 )
+from optim_transforms._optimizers.muon.polar_factor import checked
 from optim_transforms._routing.tables import Finder, Routing
 
 

@@ -5,6 +5,7 @@ Cholesky factor. Inverting by Schur complements alone would be cheaper, but squa
 number in its error.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -12,21 +13,79 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optim_transforms import _xla
+from optim_transforms._core import checks, settings
 from optim_transforms._numerics import products
 from optim_transforms._numerics.products import adjoint, full
-from optim_transforms._optimizers.muon import symmetric_products
-from optim_transforms._optimizers.muon.coefficients import Rational
-from optim_transforms._optimizers.muon.products_16_bit import (
-    Half,
-    diagonal_and_rest,
-    scale_short_side,
-)
+from optim_transforms._optimizers.muon import matmuls
+from optim_transforms._optimizers.muon.matmuls import Half, diagonal_and_rest, scale_short_side
 
+# Rounding moves the eigenvalues of a float32 Gram matrix of norm 1. With a smaller pole it could
+# make XXᵀ + pI indefinite.
+_LEAST_POLE = 2e-6
+_MOST_POLES = 32  # far more than float64 can tell apart
+_OPEN_FRACTION = settings.Domain("in (0, 1)", lambda value: 0 < value < 1)
 # The slope at 0 up to which one pass of float16 serves. One pole has 404. Two have 933, and in one
 # pass they would be off by 10% at rank 1.
 _MOST_GAIN_IN_ONE_PASS = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Rational:
+    """The function x (constant + Σ weightⱼ / (x² + poleⱼ))."""
+
+    constant: float
+    weights: tuple[float, ...]
+    poles: tuple[float, ...]
+
+
+def zolotarev(poles: int = 2, lower: float = 1e-3) -> Rational:
+    """Zolotarev's rational function, for the `coefficients` of Muon and `orthogonalize`.
+
+    It is the odd rational function with that many poles that is nearest to 1 on [lower, 1]. It
+    takes one matrix inverse for each pole in place of the iteration, which on a CPU is about twice
+    as fast. The inverses need full precision, and many small kernels on a GPU or TPU.
+
+    | `poles` | Sends [0.001, 1] to |
+    |---|---|
+    | 1 | [0.40, 1.60] |
+    | 2 | [0.80, 1.20] |
+    | 3 | [0.94, 1.06] |
+
+    Args:
+        poles: The number of inverses.
+        lower: The least singular value to lift, as a fraction of the matrix's Frobenius norm.
+
+    Raises:
+        ValueError: float32 cannot carry so many poles with so small a `lower`.
+
+    Examples:
+        >>> tx = ot.orthogonalize(coefficients=ot.zolotarev())
+        >>> grads = jnp.diag(jnp.array([1000.0, 1.0]))
+        >>> print(jnp.diag(tx.update(grads, tx.init(grads))[0]).round(1))
+        [1.2 0.8]
+    """
+    import scipy.special  # It is slow to import, and nothing else needs it.
+
+    checks.integer("poles", poles, least=1)
+    checks.static("lower", lower, "a number")
+    lower = float(settings.number("lower", lower, _OPEN_FRACTION))
+    if poles > _MOST_POLES:
+        raise ValueError(f"poles must be at most {_MOST_POLES}, got {poles}")
+    angles = np.arange(1, 2 * poles + 1) * scipy.special.ellipkm1(lower**2) / (2 * poles + 1)
+    sn, cn, *_ = scipy.special.ellipj(angles, 1 - lower**2)
+    shifts, zeros = ((lower * sn / cn) ** 2).reshape(poles, 2).T
+    if not shifts[0] >= _LEAST_POLE:
+        raise ValueError(
+            f"zolotarev(poles={poles}, lower={lower}) has a pole under {_LEAST_POLE}, which "
+            "rounding in float32 would swamp. Raise lower, or use fewer poles."
+        )
+    # The function is least at one end of the interval and greatest at the other.
+    scale = 2 / sum(x * np.prod((x**2 + zeros) / (x**2 + shifts)) for x in (lower, 1.0))
+    residues = [np.prod(zeros - p) / np.prod(shifts[shifts != p] - p) for p in shifts]
+    return Rational(float(scale), tuple(float(scale * r) for r in residues), tuple(shifts.tolist()))
 
 
 class Base(NamedTuple):
@@ -73,7 +132,7 @@ def apply(x: jax.Array, function: Rational, base: Base, half: Half | None = None
         if x.shape[-2] > x.shape[-1]:
             return apply(x.mT, function, base).mT
         return full(
-            _multiplier(symmetric_products.from_bands(symmetric_products.gram(x)), function, base),
+            _multiplier(matmuls.from_bands(matmuls.gram(x)), function, base),
             x,
         )
 

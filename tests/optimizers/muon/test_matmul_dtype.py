@@ -10,7 +10,7 @@ import pytest
 
 import optim_transforms as ot
 from benchmarks import matrix_work
-from optim_transforms._optimizers.muon import newton_schulz_16_bit, products_16_bit
+from optim_transforms._optimizers.muon import matmuls, newton_schulz
 from optim_transforms._optimizers.muon.polar_factor import Polar
 from tests import references as ref
 from tests.helpers import FULL, first_update, normal, relative_error
@@ -50,7 +50,7 @@ def products(tx, platform, g=None):
     ("shape", "mirrored_from"), [((64, 64), 4096), ((160, 40), 4096), ((65, 65), 2), ((96, 384), 2)]
 )
 def test_the_result_is_close_to_float64(monkeypatch, dtype, form, shape, mirrored_from):
-    monkeypatch.setattr(products_16_bit, "LEAST_MIRRORED_ROWS", mirrored_from)
+    monkeypatch.setattr(matmuls, "LEAST_MIRRORED_ROWS", mirrored_from)
     coefficients, function, *bounds = FORMS[form]
     rule = Polar(coefficients or tuple(ref.JORDAN), np.dtype(dtype), "gpu")
     error = worst_error(jax.jit(lambda g: rule(g[None])[0]), shape, function, SCALES)
@@ -73,7 +73,7 @@ def test_small_matrices_are_within_six_percent(dtype, shape):
 
 @HALVES
 def test_one_pass_is_the_product_of_the_rounded_operands(dtype):
-    left, right, half = normal(0, 5, 7), normal(1, 7, 3), products_16_bit.Half(jnp.dtype(dtype))
+    left, right, half = normal(0, 5, 7), normal(1, 7, 3), matmuls.Half(jnp.dtype(dtype))
     exact = [np.asarray(x, np.float64) for x in (left, right)]
     rounded = [x.astype(jnp.dtype(dtype)).astype(np.float64) for x in exact]
     assert relative_error(jax.jit(half.product)(left, right), rounded[0] @ rounded[1]) < 2e-7
@@ -83,7 +83,7 @@ def test_one_pass_is_the_product_of_the_rounded_operands(dtype):
 def test_a_tpu_multiplies_the_float16_values_in_float32():
     left, right = normal(0, 5, 7), normal(1, 7, 3)
     rounded = [np.asarray(x, np.float16).astype(np.float64) for x in (left, right)]
-    product = jax.jit(products_16_bit.Half(jnp.float16, is_emulated=True).product)
+    product = jax.jit(matmuls.Half(jnp.float16, is_emulated=True).product)
     assert relative_error(product(left, right), rounded[0] @ rounded[1]) < 2e-7
 
 
@@ -149,9 +149,9 @@ def test_a_table_that_leaves_float16s_range_gets_float32(table):
 
 
 def test_the_usual_tables_suit_float16_and_restart_where_they_must():
-    assert newton_schulz_16_bit.suits_float16(ot.polar_express(12))
+    assert newton_schulz.suits_float16(ot.polar_express(12))
     for table, runs in ((tuple(ref.JORDAN), [3, 2]), (ot.polar_express(), [2, 3])):
-        assert list(map(len, newton_schulz_16_bit._between_restarts(table))) == runs
+        assert list(map(len, newton_schulz._runs_in_float16(table))) == runs
 
 
 def test_a_half_precision_leaf_gets_an_update_of_its_dtype():
