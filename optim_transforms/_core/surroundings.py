@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,12 +12,7 @@ import numpy as np
 _ARGUMENT = "_optim_transforms_surroundings"
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["missed", "factors", "taken"],
-    meta_fields=["half_dtypes", "is_compensated", "is_weighted"],
-    drop_fields=["selected"],
-)
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class Surroundings:
     """The facts of one step that a block cannot see in its own arguments.
@@ -41,6 +35,25 @@ class Surroundings:
     is_weighted: bool = False
     taken: jax.Array | None = None
     selected: list[jax.Array] = dataclasses.field(default_factory=list)
+
+    # `register_dataclass` would do, but JAX 0.7.2 mishandles its `drop_fields`.
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Leaves `selected` out: the arrays of a jitted `update` must not escape from it."""
+        arrays = (self.missed, self.factors, self.taken)
+        return arrays, (self.half_dtypes, self.is_compensated, self.is_weighted)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], arrays: tuple[Any, ...]) -> "Surroundings":
+        missed, factors, taken = arrays
+        half_dtypes, is_compensated, is_weighted = static
+        return cls(
+            missed=missed,
+            factors=factors,
+            half_dtypes=half_dtypes,
+            is_compensated=is_compensated,
+            is_weighted=is_weighted,
+            taken=taken,
+        )
 
     def added_to(self, extra: Mapping[str, Any]) -> dict[str, Any]:
         """The extra arguments of an `update`, with these facts among them."""
