@@ -9,7 +9,7 @@ from optim_transforms._core import checks, paths
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
-from optim_transforms._engine import introspection, leaves, masks, protocol, signs
+from optim_transforms._engine import introspection, leaves, masks, optimizer, protocol
 from optim_transforms._engine.optimizer import in_float32, optimizer_with_rate_inside
 from optim_transforms._routing import tables
 from optim_transforms._routing.find_matrices import finder
@@ -113,7 +113,7 @@ def checked_fallback(fallback: AnyTransformation) -> Transformation:
     """A user's `fallback`, which is refused in `update` if it has no learning rate."""
     checks.transformation("fallback", fallback)
     stage = optax.with_extra_args_support(fallback)
-    trial = signs.Trial(fallback)
+    trial = optimizer.Trial(fallback)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         has_rate = paths.find(lambda node: isinstance(node, OptimizerState), state)

@@ -1,4 +1,4 @@
-"""What makes a chain of blocks an optimizer: the rate, one last cast, and `OptimizerState`."""
+"""What makes a chain of blocks an optimizer: the rate, its sign, one last cast and the state."""
 
 import dataclasses
 import functools
@@ -19,20 +19,46 @@ from optim_transforms._core.types import (
     ScalarOrSchedule,
     Transformation,
 )
-from optim_transforms._engine import (
-    half_params,
-    introspection,
-    leaves,
-    masks,
-    protocol,
-    sharding,
-    signs,
-)
+from optim_transforms._engine import half_params, introspection, leaves, masks, protocol, sharding
 
 _ASCENDS = (
     "a complete optimizer, and a second minus sign would make it ascend. Pass its blocks, such as "
     "scale_by_adam(), or use optax.chain."
 )
+# A warm-up may begin with a rate of 0.
+_STEPS = 2
+
+
+class Trial:
+    """Tells a block, which keeps the gradient's sign, from a complete optimizer, which flips it.
+
+    No state says which a transformation is: Optax keeps a constant learning rate in an empty one.
+    So it is tried, once, on a miniature of the parameters.
+    """
+
+    def __init__(self, tx: AnyTransformation) -> None:
+        self._tx = tx
+        self._sign: int | None = None
+
+    def sign(self, params: PyTree) -> int:
+        """1 if every output has its gradient's sign, -1 if every one has the other, or else 0."""
+        if self._sign is None:
+            self._sign = _sign(self._tx, params)
+        return self._sign
+
+
+def _sign(tx: AnyTransformation, params: PyTree) -> int:
+    try:
+        with jax.ensure_compile_time_eval(), jax.numpy_dtype_promotion("standard"):
+            ones = leaves.map_floating(lambda param: jnp.ones((1,) * jnp.ndim(param)), params)
+            state = tx.init(ones)
+            for _ in range(_STEPS):
+                outputs, state = tx.update(ones, state, ones)
+            signs = {int(jnp.sign(x).item()) for x in paths.named_leaves(outputs).values()}
+    except Exception:
+        # It needs the true shapes or more arguments, or a hyperparameter is being traced.
+        return 0
+    return signs.pop() if len(signs) == 1 else 0
 
 
 def make_optimizer(
@@ -84,7 +110,7 @@ def _optimizer(
 ) -> Transformation:
     before = chain_in_float32(*blocks)
     after = chain_in_float32(*later)
-    trial = signs.Trial(optax.chain(before, after))
+    trial = Trial(optax.chain(before, after))
 
     def scalars_after(time: Time) -> dict[str, Any]:
         return {"last_rate": learning_rate(time.last_step) if time.taken else 0.0}
@@ -180,7 +206,7 @@ def _holds_buffers(stage: Any) -> bool:
     return any(jax.tree.leaves(getattr(stage, field)) for field in fields)
 
 
-def _refuse_second_minus_sign(trial: signs.Trial, state: OptimizerState, tree: PyTree) -> None:
+def _refuse_second_minus_sign(trial: Trial, state: OptimizerState, tree: PyTree) -> None:
     """Refuses an optimizer deeper among the blocks, unless they undo its minus sign."""
     is_nested = any(isinstance(x, OptimizerState) for x in nesting.stages(state.inner_state))
     if is_nested and trial.sign(tree) < 0:
