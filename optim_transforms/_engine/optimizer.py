@@ -185,12 +185,10 @@ def _on_the_optimizers_count(state: OptimizerState, extra: dict[str, Any]) -> di
     return dataclasses.replace(surroundings.current(extra), missed=missed).added_to(extra)
 
 
-def _counters(states: Any) -> list[jax.Array]:
+def _counters(state: Any) -> list[jax.Array]:
     """Those of the blocks that run at each step, without any of an empty side of a partition."""
     counters = []
-    for node in paths.find(
-        lambda x: states.roles_of(x) or isinstance(x, optax.MaskedState), states
-    ):
+    for node in paths.find(lambda x: states.roles_of(x) or isinstance(x, optax.MaskedState), state):
         if isinstance(node, optax.MaskedState):
             has_leaves = any(map(_holds_buffers, nesting.stages(node)))
             counters += _counters(node.inner_state) if has_leaves else []
