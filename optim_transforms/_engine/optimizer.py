@@ -76,8 +76,8 @@ def make_optimizer(
     Args:
         learning_rate: A number, a traced scalar or a schedule.
         *blocks: The transformations to apply, in order.
-        then: The blocks that follow the rate, such as `decoupled_weight_decay`. They come before
-            the cast, and a leaf whose gradient is `None` stays still.
+        then: A list of the blocks that follow the rate, such as `decoupled_weight_decay`. They come
+            before the cast, and a leaf whose gradient is `None` stays still.
 
     Examples:
         Signum, the sign of a moving average:
@@ -88,8 +88,11 @@ def make_optimizer(
         [-0.5  0.5] 1 0.5
     """
     # A transformation is a tuple itself.
-    is_sequence = isinstance(then, Sequence) and not hasattr(then, "update")
-    later = tuple(then) if is_sequence else (then,)
+    if not isinstance(then, Sequence) or hasattr(then, "update"):
+        raise ValueError(
+            f"then must be a list of blocks, such as then=[block], got a {type(then).__name__}"
+        )
+    later = tuple(then)
     for argument, stages in (("blocks", blocks), ("then", later)):
         for index, stage in enumerate(stages):
             checks.transformation(f"{argument}[{index}]", stage)

@@ -221,6 +221,8 @@ MU = {"mu": ot.Buffer()}
         (lambda: ot.Buffer(shape=(3,)), "shape must be a function"),
         (lambda: ot.Buffer(dtype=jnp.float16), "dtype cannot be float16"),
         (lambda: ot.route(ot.orthogonalize(), ot.scale_by_adam()), "on_matrices must be a func"),
+        (lambda: ot.make_optimizer(1.0, then=ot.momentum(0.5)), r"such as then=\[block\]"),
+        (lambda: ot.make_optimizer(1.0, then=None), "then must be a list of blocks"),
         (lambda: ot.make_optimizer(1.0, then=[ot.adam]), r"then\[0\] must be a Gradient"),
         (lambda: ot.make_optimizer(1.0, then=[ot.adam(1.0)]).init({}), r"then\[0\] is a complete"),
     ],
