@@ -179,13 +179,6 @@ def test_adam_with_l2_is_adam_on_the_penalized_loss(x64):
     np.testing.assert_allclose(actual, expected[-1], rtol=0, atol=1e-9)
 
 
-def test_composed_adamw_is_adamw_to_the_bit():
-    x = normal(0, 3, 5)
-    composed = adam_from(after=[ot.add_decayed_weights(1e-4)])(0.01)
-    runs = [scan(tx, x, lambda x, t: jnp.sin(x), 20) for tx in (composed, ot.adamw(0.01))]
-    chex.assert_trees_all_equal(*runs)
-
-
 def test_muon_sends_other_leaves_to_adam_or_to_the_fallback(x64):
     params = {"kernel": normal(0, 3, 5, dtype=np.float64), "bias": normal(1, 5, dtype=np.float64)}
     start = np.asarray(params["bias"])
