@@ -5,12 +5,9 @@ from collections.abc import Mapping
 
 from optim_transforms._core import paths
 from optim_transforms._core.matrix import Matrix
-from optim_transforms._routing import axes, maxtext_layout, names, tables
-from optim_transforms._routing.default_layout import UNNAMED, Reader
-from optim_transforms._routing.kernel_axes import Shape
-from optim_transforms._routing.maxtext_layout import MaxTextReader
-from optim_transforms._routing.names import Parts
-from optim_transforms._routing.pytorch_layout import PyTorchReader
+from optim_transforms._routing import axes, layouts, names, tables
+from optim_transforms._routing.layouts import UNNAMED, MaxTextReader, PyTorchReader, Reader
+from optim_transforms._routing.names import Parts, Shape
 from optim_transforms._routing.tables import Reading
 
 _TRACE = "trace_matrices(model, params, *inputs) reads the axes from the model itself."
@@ -186,7 +183,7 @@ def _may_be_pytorch(reader: Reader) -> bool:
 
 
 def _looks_like_maxtext(reader: Reader, parts: Parts) -> bool:
-    is_expert = parts[-1] in maxtext_layout.FEED_FORWARD and (*parts[:-1], "wi_0") in reader.shapes
+    is_expert = parts[-1] in layouts.FEED_FORWARD and (*parts[:-1], "wi_0") in reader.shapes
     return is_expert or _is_scanned_on_axis_1(reader, parts)
 
 

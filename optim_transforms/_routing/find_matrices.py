@@ -7,10 +7,8 @@ import jax.numpy as jnp
 from optim_transforms._core import checks, dtypes, freezing, paths, patterns
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import PyTree
-from optim_transforms._routing import doubts, equinox_layers, names, tables
-from optim_transforms._routing.default_layout import Reader
-from optim_transforms._routing.maxtext_layout import MaxTextReader
-from optim_transforms._routing.pytorch_layout import PyTorchReader
+from optim_transforms._routing import doubts, layouts, names, tables
+from optim_transforms._routing.layouts import MaxTextReader, PyTorchReader, Reader
 from optim_transforms._routing.tables import Finder, Found, Reading, Routing
 
 _READERS = {None: Reader, "pytorch": PyTorchReader, "maxtext": MaxTextReader}
@@ -83,13 +81,9 @@ def embeddings(params: PyTree) -> list[str]:
     def is_table(parts: names.Parts, parent: Any) -> bool:
         if len(reader.shapes.get(parts, ())) < 2 or reader.is_head(parts):
             return False
-        return (
-            equinox_layers.is_table(parent)
-            if equinox_layers.is_layer(parent)
-            else reader.is_table(parts)
-        )
+        return layouts.is_table(parent) if layouts.is_layer(parent) else reader.is_table(parts)
 
-    pairs = zip(leaves, equinox_layers.parents(params), strict=True)
+    pairs = zip(leaves, layouts.parents(params), strict=True)
     return [name for name, parent in pairs if is_table(names.split(name), parent)]
 
 
@@ -113,7 +107,7 @@ def _read(params: PyTree, given: dict[str, Reading], reader: Reader) -> dict[str
     leaves = paths.named_leaves(params)
     read = {}
     ambiguous = []
-    for (name, leaf), parent in zip(leaves.items(), equinox_layers.parents(params), strict=True):
+    for (name, leaf), parent in zip(leaves.items(), layouts.parents(params), strict=True):
         if name in given:
             continue
         if reading := reader.read(names.split(name), jnp.ndim(leaf), parent):

@@ -15,7 +15,7 @@ from flax.traverse_util import unflatten_dict
 
 import optim_transforms as ot
 from optim_transforms import Matrix
-from optim_transforms._routing.kernel_axes import Kernels
+from optim_transforms._routing.names import Kernels
 from tests.helpers import first_update, normal, shapes
 
 IN_OUT, OUT_IN = Matrix((0,), (1,)), Matrix((1,), (0,))

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optim_transforms._routing.trace import primitives, products, views
+from optim_transforms._routing.trace import primitives, views
 from optim_transforms._routing.trace.arrays import Arrays
 from optim_transforms._routing.trace.dataflow import Node, Operation
 from optim_transforms._routing.trace.views import Factor, View
@@ -49,15 +49,15 @@ class Use(NamedTuple):
         """Whether a product has more than one of the leaf's inputs, and of its outputs."""
         if self.is_convolved:
             return self.view.holds_matrix
-        if products.is_depthwise(self.operation):
+        if views.is_depthwise(self.operation):
             return False
         product = self.product
         return bool(self.view.long(product.inputs) and self.view.long(product.outputs))
 
     @property
-    def product(self) -> products.Product:
+    def product(self) -> views.Product:
         """The axes of the leaf in a product."""
-        return products.read(self.operation, self.position, self.view)
+        return views.read(self.operation, self.position, self.view)
 
 
 # An operation hands a view on to an array, or uses it, or both.
@@ -136,13 +136,13 @@ class Follower:
         arrays = self._arrays
         (result,) = operation.outputs
         other = operation.inputs[1 - position]
-        summed, free, batch = products.positions(operation, position)
+        summed, free, batch = views.positions(operation, position)
         is_again = bool(view.through)
         if is_again and operation.inputs[position] in arrays.data and other in arrays.learned:
             return
         if (operation, position) in view.through or not view.holds_matrix:
             return
-        kept = products.unsummed(operation, position, view)
+        kept = views.unsummed(operation, position, view)
         if not view.long_at(summed):
             # With nothing summed, it is a scaling. A gain would meet data along all of its axes.
             if not summed and (other not in arrays.data or view.long_at(free)):
@@ -151,7 +151,7 @@ class Follower:
         kept = kept._replace(through=(*view.through, (operation, position)))
         if len(view.long_at(free)) > 1 and not is_again:
             yield result, kept._replace(picks=view.picked(operation.order, summed).picks)
-        count = len(products.positions(operation, 1 - position).free)
+        count = len(views.positions(operation, 1 - position).free)
         is_input = other in arrays.given and (count > 1 or is_again)
         if count and other not in arrays.activations and not is_input:
             first = len(batch) if position else len(batch) + len(free)

@@ -10,12 +10,9 @@ import numpy as np
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._routing.trace import views
 from optim_transforms._routing.trace.arrays import Arrays
-from optim_transforms._routing.trace.destinations import Destinations, destinations
-from optim_transforms._routing.trace.layers import Layers
-from optim_transforms._routing.trace.parts import Part, Piece
-from optim_transforms._routing.trace.products import Product
-from optim_transforms._routing.trace.records import Layer
-from optim_transforms._routing.trace.views import Axis, Shape
+from optim_transforms._routing.trace.destinations import Destinations, Part, Piece, destinations
+from optim_transforms._routing.trace.layers import Layer, Layers
+from optim_transforms._routing.trace.views import Axis, Product, Shape
 
 
 def separated(arrays: Arrays, layers: Layers, layer: Layer, product: Product) -> Matrix:
