@@ -1,7 +1,7 @@
 """The block that tries each step d = -η (C + δI)⁻¹g on the batch, and tunes δ by the result."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from optim_transforms._optimizers.curvature.damping_rule import Trial, accept_an
 from optim_transforms._optimizers.curvature.system import Method, Model, System
 from optim_transforms._optimizers.curvature.vectors import Vector
 
+# A damping this many times the curvature, on a step too small to judge, is in the wrong units.
+_SWAMPED = 1e3
 # A step that keeps this much of its promise needs no correction.
 _GOOD_GAIN = 0.75
 
@@ -48,70 +50,112 @@ def levenberg_marquardt(
         updates: PyTree, state: AdaptiveCurvatureState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, AdaptiveCurvatureState]:
         checks.state(state, AdaptiveCurvatureState)
-        here, next_step = (
-            System(method, updates, params, extra, {}),
-            optax.safe_increment(state.step),
-        )
+        here = System(method, updates, params, extra, {})
+        next_step = optax.safe_increment(state.step)
         if not here.space.size:
             return here.updates, state._replace(step=next_step)
-        g, dtype = here.gradient, here.space.dtype
+        g = here.gradient
+        dtype = here.space.dtype
         eta = cast(rate(Time.of(state.step, extra)), dtype)
+        last_loss = jnp.asarray(state.last_loss, dtype)
+        stored = jnp.asarray(state.damping, dtype)
 
-        def loss_after(step: Vector | None) -> jax.Array:
-            point = here.point if step is None else optax.tree.add(here.point, step)
+        def loss_at(point: Vector) -> jax.Array:
             return operators.checked_loss(here.at(loss)(point)).astype(dtype)
 
-        before, delta = loss_after(None), jnp.asarray(state.damping, dtype)
-        is_valid = vectors.is_finite(g) & jnp.isfinite(before) & (eta != 0)
-        used = delta
+        before = loss_at(here.point)
+        damping = stored
         if for_minibatches:
-            used = _minibatch_damping(
-                delta, vectors.dot(g, g), before, jnp.asarray(state.last_loss, dtype)
-            )
-        inverse = here.inverse(used)
+            damping = _minibatch_damping(stored, vectors.dot(g, g), before, last_loss)
+        penalty = _penalty_in(here)
+        inverse = here.inverse(damping + penalty.curvature)
         solution = inverse(g)
         step = optax.tree.scale(-eta, solution.direction)
-        trial = _trial(here, solution.direction, step, before, loss_after(step))
+        after = loss_at(optax.tree.add(here.point, step)) + penalty.rise(step)
+        trial = _trial(here, penalty, solution.direction, step, before, after)
         if corrections:
-            step, trial = _corrected(here, method, inverse, step, trial, corrections)
-        is_taken, new_delta = accept_and_adapt(trial, used)
+            step, trial = _corrected(here, method, penalty, inverse, step, trial, corrections)
+        is_taken, new_damping = accept_and_adapt(trial, damping)
+        curvature = _curvature_along(here, solution.direction)
+        is_swamped = trial.is_moot & (curvature > 0) & (damping > _SWAMPED * curvature)
+        new_damping = jnp.where(is_swamped, curvature / _SWAMPED, new_damping)
 
         # A selection, since 0 times a NaN trial is NaN. A gradient that is not finite still shows.
         taken = [
             elementwise.keep_non_finite(jnp.where(is_taken, d, 0), x)
             for d, x in zip(step, g, strict=True)
         ]
-        final = jnp.where(is_taken, trial.after, before)
-        values = {
-            "damping": bounded(new_delta, delta, is_valid),
-            "last_loss": jnp.where(jnp.isfinite(final), final, jnp.asarray(state.last_loss, dtype)),
-            "relative_residual": solution.relative_residual,
-            "iterations": solution.iterations,
-        }
-        typed = {name: protocol.typed_like(x, getattr(state, name)) for name, x in values.items()}
-        return here.space.put(taken, here.updates), AdaptiveCurvatureState(next_step, **typed)
+        is_valid = vectors.is_finite(g) & jnp.isfinite(before) & (eta != 0)
+        final = jnp.where(is_taken, trial.after - penalty.rise(step), before)
+        final = jnp.where(jnp.isfinite(final), final, last_loss)
+        return here.space.put(taken, here.updates), AdaptiveCurvatureState(
+            step=next_step,
+            damping=protocol.typed_like(bounded(new_damping, stored, is_valid), state.damping),
+            last_loss=protocol.typed_like(final, state.last_loss),
+            relative_residual=protocol.typed_like(
+                solution.relative_residual, state.relative_residual
+            ),
+            iterations=protocol.typed_like(solution.iterations, state.iterations),
+        )
 
     return system.transformation(method, init, update, [rate, first_damping])
 
 
-def _trial(here: System, v: Vector, step: Vector, before: jax.Array, after: jax.Array) -> Trial:
-    g, (unit, peak) = here.gradient, vectors.unit_peak(v)
+class _Penalty(NamedTuple):
+    """A term of the user's loss of which only the gradient is known. It is taken for a ridge."""
+
+    gradient: Vector
+    curvature: jax.Array
+
+    def rise(self, step: Vector) -> jax.Array:
+        """How much it grows over `step`."""
+        return vectors.dot(step, optax.tree.add_scale(self.gradient, self.curvature / 2, step))
+
+
+def _penalty_in(here: System) -> _Penalty:
+    """What the gradient holds beyond Jᵀr, where there are residuals."""
+    linear = here.matrix.linear
+    if linear is None:
+        return _Penalty(optax.tree.zeros_like(here.gradient), jnp.zeros((), here.space.dtype))
+    extra = optax.tree.sub(here.gradient, linear.pull(linear.outputs))
+    unit, peak = vectors.unit_peak(extra)
+    # This is λ for λθ on any of the entries, and more than the curvature of a gentler penalty.
+    curvature = peak * divide(vectors.dot(unit, unit), _absolute_dot(unit, here.point))
+    return _Penalty(extra, jax.lax.stop_gradient(jnp.where(jnp.isfinite(curvature), curvature, 0)))
+
+
+def _absolute_dot(x: Vector, y: Vector) -> jax.Array:
+    return optax.tree.sum([jnp.abs(a * b) for a, b in zip(x, y, strict=True)])
+
+
+def _curvature_along(here: System, v: Vector) -> jax.Array:
+    unit, _ = vectors.unit_peak(v)
+    return divide(vectors.dot(unit, here.matrix.times(unit)), vectors.dot(unit, unit))
+
+
+def _trial(
+    here: System, penalty: _Penalty, v: Vector, step: Vector, before: jax.Array, after: jax.Array
+) -> Trial:
+    g = here.gradient
+    unit, peak = vectors.unit_peak(v)
     slope = -vectors.dot(g, step)
-    # Σ|gᵢθᵢ|, by which the rounding of θ can move the loss.
-    exposure = optax.tree.sum([jnp.abs(a * b) for a, b in zip(g, here.point, strict=True)])
+    curvature = _curvature_along(here, v) + penalty.curvature
+    # By this much the rounding of θ can move the loss.
+    exposure = _absolute_dot(g, here.point) + _absolute_dot(penalty.gradient, here.point)
     return Trial(
-        before,
-        after,
-        slope,
-        predicted=slope - vectors.dot(step, here.matrix.times(step)) / 2,
+        before=before,
+        after=after,
+        slope=slope,
+        predicted=slope - curvature * vectors.norm(step) * vectors.norm(step) / 2,
         noise=4 * float(jnp.finfo(before.dtype).eps) * (jnp.abs(before) + exposure),
-        bend=elementwise.divide(vectors.dot(g, unit), vectors.dot(unit, unit)) / peak,
+        bend=divide(vectors.dot(g, unit), vectors.dot(unit, unit)) / peak,
     )
 
 
 def _corrected(
     here: System,
     method: Method,
+    penalty: _Penalty,
     inverse: Callable[[Vector], solvers.Solution],
     first: Vector,
     trial: Trial,
@@ -137,7 +181,7 @@ def _corrected(
                 step, inverse(linear.pull(optax.tree.sub(residuals, promised))).direction
             )
             residuals = residuals_after(step)
-            new_loss = vectors.dot(residuals, residuals) / 2
+            new_loss = vectors.dot(residuals, residuals) / 2 + penalty.rise(step)
             helps = new_loss < loss
             return helps, *optax.tree.where(helps, (step, residuals, new_loss), carry[1:])
 

@@ -56,7 +56,7 @@ def accept_and_adapt(trial: Trial, damping: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def bounded(new: jax.Array, old: jax.Array, is_valid: jax.Array) -> jax.Array:
-    """`new`, in the range in which it can be squared; or `old`, unless it is valid and finite."""
+    """`new`, well within the range of its dtype; or `old`, unless it is valid and finite."""
     info = jnp.finfo(old.dtype)
-    clipped = jnp.clip(new, float(info.tiny) ** 0.5, float(info.max) ** 0.5)
+    clipped = jnp.clip(new, float(info.tiny / info.eps), float(info.max * info.eps))
     return jax.lax.stop_gradient(jnp.where(is_valid & jnp.isfinite(new), clipped, old))

@@ -25,7 +25,8 @@ def gauss_newton(
 
     Use it to fit a curve or to train a physics-informed network. Call it as
     `update(grads, state, params, batch=x)`, where `grads` is the gradient of ½‖r‖². The gradient of
-    any multiple of that loss, such as the mean, gives the same step. A penalty belongs in r.
+    a multiple of that loss, such as the mean, gives the same step. You may add the gradient of a
+    ridge penalty to that of ½‖r‖². Any other penalty belongs in r.
 
     Args:
         learning_rate: η. 1 is the natural size.

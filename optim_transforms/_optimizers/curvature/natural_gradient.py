@@ -31,8 +31,11 @@ def natural_gradient(
     Undamped, the step does not depend on how the model is parametrized (Amari, 1998). Call it as
     `update(grads, state, params, batch=x)`.
 
+    On minibatches, pass `adaptive=True` and your `loss`. A small fixed damping fits each batch in
+    turn, and diverges.
+
     Args:
-        learning_rate: η. 1 is the natural size.
+        learning_rate: η. Use 1 with `adaptive`, or on the whole data set.
         model: `model(params, batch)` returns logits or means, as for `scale_by_inverse_fisher`.
         likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"`, or a function for the mean KL.
         damping: δ. With `adaptive`, only its first value.
@@ -46,7 +49,16 @@ def natural_gradient(
             it. Without `adaptive` it is ignored.
 
     Examples:
-        Linear regression takes one step:
+        A classifier that will see minibatches:
+
+        >>> def logits(w, batch):
+        ...     return batch[0] @ w
+        >>> def loss(w, batch):
+        ...     log_p = jax.nn.log_softmax(logits(w, batch))
+        ...     return -jnp.take_along_axis(log_p, batch[1][:, None], 1).mean()
+        >>> tx = ot.natural_gradient(1.0, logits, "categorical", adaptive=True, loss=loss)
+
+        Linear regression on the whole data set takes one step:
 
         >>> x, y, w = jnp.array([[1.0, 0.0], [1.0, 2.0]]), jnp.array([3.0, 7.0]), jnp.zeros(2)
         >>> tx = ot.natural_gradient(1.0, lambda w, x: x @ w, "gaussian", damping=0.0)

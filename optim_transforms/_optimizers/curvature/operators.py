@@ -19,7 +19,7 @@ from optim_transforms._optimizers.curvature.vectors import Vector
 _AUTO_SIDE, _LARGEST_SIDE = 1024, 8192
 # The same for the number of entries in the sample-space solver's Jacobian.
 _AUTO_ENTRIES, _MOST_ENTRIES = 2**24, 2**30
-# Gradients whose cosine is above this differ only by a factor and by their rounding.
+# Vectors whose cosine is above this differ only by a factor and by their rounding.
 _PARALLEL = 0.999
 _IDENTITY = likelihoods.Metric(lambda z: z, lambda z: z)
 
@@ -77,13 +77,21 @@ def gauss_newton(residuals: Callable[[Vector], Any], point: Vector, solver: str)
     def rescale(g: Vector) -> Vector:
         """Jᵀr in place of any multiple of it, such as the gradient of the mean."""
         own = linear.pull(linear.outputs)
-        (a, _), (b, _) = vectors.unit_peak(g), vectors.unit_peak(own)
-        is_multiple = vectors.dot(a, b) > _PARALLEL * jnp.sqrt(
-            vectors.dot(a, a) * vectors.dot(b, b)
-        )
-        return optax.tree.where(is_multiple, own, g)
+        factor = vectors.norm(g) / vectors.norm(own)
+        count = optax.tree.size(linear.outputs)
+        usual = jnp.array([2, 1 / count, 2 / count], factor.dtype)
+        is_sum_or_mean = jnp.any(jnp.abs(factor - usual) < 0.01 * usual)
+        # A ridge penalty can leave g parallel too. It shows in a difference along the parameters.
+        has_ridge = _is_parallel(optax.tree.sub(g, own), point)
+        return optax.tree.where(_is_parallel(g, own) & (is_sum_or_mean | ~has_ridge), own, g)
 
     return gram(linear)._replace(linear=linear, whole=whole, rescale=rescale)
+
+
+def _is_parallel(x: Vector, y: Vector) -> jax.Array:
+    x, _ = vectors.unit_peak(x)
+    y, _ = vectors.unit_peak(y)
+    return vectors.dot(x, y) > _PARALLEL * vectors.norm(x) * vectors.norm(y)
 
 
 def linear_residuals(residuals: Callable[[Vector], Vector], point: Vector, solver: str) -> Linear:

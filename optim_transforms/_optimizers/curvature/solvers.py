@@ -189,13 +189,14 @@ def sample_space(
     x = jax.lax.stop_gradient(x)
     gram = full(x, x.T)
     # Below this floor the formula would not even be positive definite.
-    shift = jnp.maximum(damping, 64 * float(jnp.finfo(dtype).eps) * jnp.linalg.norm(gram))
+    shift = jnp.maximum(damping, 64 * float(jnp.finfo(dtype).eps) * vectors.norm([gram]))
     factor = jax.scipy.linalg.cho_factor(gram + shift * jnp.eye(count, dtype=dtype))
 
     def formula(residual: Vector) -> Vector:
         flat = vectors.ravel(residual)
         weights = jax.scipy.linalg.cho_solve(factor, full(x, flat))
-        return vectors.unravel((flat - full(weights, x)) / shift, residual)
+        # A preconditioner's scale does not matter, and 1/δ could leave the range of the dtype.
+        return vectors.unravel(flat - full(weights, x), residual)
 
     return lambda g: conjugate_gradient(product, g, max_iterations, formula)
 

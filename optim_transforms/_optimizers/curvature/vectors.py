@@ -30,6 +30,12 @@ def unit_peak(x: Vector) -> tuple[Vector, jax.Array]:
     return [elementwise.divide(a, peak) for a in x], peak
 
 
+def norm(x: Vector) -> jax.Array:
+    """‖x‖, at any scale."""
+    unit, peak = unit_peak(x)
+    return peak * elementwise.root(dot(unit, unit))
+
+
 def ravel(x: Vector) -> jax.Array:
     """One flat array."""
     return jnp.concatenate([sharding.replicated(a, x).ravel() for a in x])

@@ -154,6 +154,65 @@ def test_the_gradient_of_the_mean_gives_the_same_step(adaptive):
         np.testing.assert_allclose(step(other), expected, rtol=1e-3)
 
 
+DESIGNS = {
+    "random": np.float64(normal(0, 20, 4)),
+    "nearly singular": np.vander(np.linspace(1, 2, 20), 4),
+    "identity": np.eye(4),  # the penalty's gradient is parallel to that of the squares
+    "one column": np.ones((20, 1)),
+}
+
+
+@pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)
+@pytest.mark.parametrize("options", [{}, {"corrections": 2}], ids=["plain", "corrected"])
+def test_a_ridge_penalty_in_the_gradient_is_minimized_too(x64, design, options):
+    y = 3 + np.float64(normal(1, len(design)))
+
+    def residuals(w, _):
+        return design @ w - y
+
+    def end(ridge):
+        def loss(w, batch):
+            return fits.half_squares(residuals)(w, batch) + ridge * w @ w / 2
+
+        tx = ot.gauss_newton(1.0, residuals, **options)
+        return fits.train(tx, loss, jnp.zeros(design.shape[1]), lambda t: None, 30)[0]
+
+    ridges = np.array([1e-3, 0.1, 1, 30])
+    eye = np.eye(design.shape[1])
+    expected = [np.linalg.solve(design.T @ design + ridge * eye, y @ design) for ridge in ridges]
+    np.testing.assert_allclose(jax.jit(jax.vmap(end))(ridges), expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("penalized", [[1, 1], [0, 1]], ids=["both", "one"])
+def test_a_ridge_penalty_on_a_curve(penalized):
+    ridge = 0.3 * np.float32(penalized)
+
+    def residuals(w, _, xp=jnp):
+        return w[0] * xp.exp(-w[1] * X) - 2 * np.exp(-3 * X)
+
+    def loss(w, batch):
+        return fits.half_squares(residuals)(w, batch) + ridge @ w**2 / 2
+
+    w, _, _ = fits.train(ot.gauss_newton(1.0, residuals), loss, jnp.ones(2), lambda t: None, 60)
+    expected = scipy.optimize.least_squares(
+        lambda w: np.append(residuals(w, None, np), ridge**0.5 * w), [1, 1], ftol=1e-15
+    )
+    np.testing.assert_allclose(w, expected.x, rtol=1e-4)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_the_units_of_the_residuals_hardly_matter_in_float32(solver):
+    def residuals(w, unit):
+        return unit * (w[0] * jnp.exp(-w[1] * X) - 2 * np.exp(-3 * X))
+
+    def end(unit):
+        tx = ot.gauss_newton(1.0, residuals, solver=solver)
+        return fits.train(tx, fits.half_squares(residuals), jnp.ones(2), lambda t: unit, 12)[0]
+
+    ends = jax.jit(jax.vmap(end))(jnp.float32([1, 1e-12, 1e11]))
+    np.testing.assert_allclose(ends, [[2, 3]] * 3, rtol=1e-5)
+
+
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_residuals_may_be_a_tree_and_complex(x64, solver):
     def residuals(p, _):
@@ -237,7 +296,9 @@ def test_a_poisson_problem(x64):
     assert solve(fits.network(jax.random.key(0), 1, 32, 1)) < 1e-6
 
 
-def test_a_classifier_does_not_diverge_on_small_batches():
+@pytest.mark.parametrize("size", [pytest.param(16, marks=FULL), 32])
+def test_the_docstrings_classifier_does_not_diverge_on_small_batches(size):
+    assert '(1.0, logits, "categorical", adaptive=True, loss=loss)' in ot.natural_gradient.__doc__
     data, params = (
         jax.tree.map(jnp.asarray, fits.digits()),
         fits.network(jax.random.key(0), 64, 32, 10),
@@ -245,7 +306,7 @@ def test_a_classifier_does_not_diverge_on_small_batches():
     tx = ot.natural_gradient(
         1.0, fits.logits, "categorical", adaptive=True, loss=fits.cross_entropy
     )
-    params, _, losses = fits.train(tx, fits.cross_entropy, params, fits.sampler(data, 16), 60)
+    params, _, losses = fits.train(tx, fits.cross_entropy, params, fits.sampler(data, size), 60)
     assert losses.max() < 3
     assert fits.cross_entropy(params, data) < 0.4
 
