@@ -1,7 +1,7 @@
 """Converts a MaxText checkpoint of `optax.adamw`, so that the run goes on with our optimizer."""
 
 # This import comes first, since it keeps MaxText from looking for a cloud.
-from train import STEPS, arguments, as_vector, compare, train  # isort: skip
+from train import HALF, STEPS, arguments, as_vector, compare, print_share, train  # isort: skip
 
 import tempfile
 
@@ -41,6 +41,8 @@ def convert(source: list[str], target: list[str]) -> None:
         state = ot.transfer_state(before.opt_state, tx, params)
         nnx.update(run.optimizer.opt_state, nnx.state(state))
         run.optimizer.step[...] = before.step[...]
+    print_share(before)
+    print_share(run.optimizer)
 
     config, _ = trainer.initialize(target)
     writer = train_utils.create_checkpoint_manager(config, mesh, None)
@@ -55,11 +57,11 @@ def train_with_optax(argv: list[str]) -> np.ndarray:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         uninterrupted = train_with_optax(arguments(f"{folder}/whole", STEPS, data=4, tensor=1))
-        halfway = train_with_optax(arguments(f"{folder}/optax", STEPS // 2, data=4, tensor=1))
+        halfway = train_with_optax(arguments(f"{folder}/optax", HALF, data=4, tensor=1))
         source = arguments(f"{folder}/optax", STEPS, data=4, tensor=1)
         target = arguments(f"{folder}/ours", STEPS, data=4, tensor=1)
         convert(source, target)
-        resumed = train(ours, target)
+        resumed = train(ours, target, HALF)
     compare(resumed, uninterrupted, halfway)
 
 

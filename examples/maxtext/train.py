@@ -27,6 +27,7 @@ from maxtext.utils import maxtext_utils
 import optim_transforms as ot
 
 STEPS = 12
+HALF = STEPS // 2
 OFFLINE = "skip_jax_distributed_system=True hardware=cpu dataset_type=synthetic"
 TINY = (
     "base_emb_dim=32 base_mlp_dim=64 base_num_query_heads=4 base_num_kv_heads=2 head_dim=8 "
@@ -35,6 +36,8 @@ TINY = (
 )
 ZERO_1 = "shard_optimizer_over_data=True shard_mode=explicit ici_fsdp_parallelism=1"
 SHOWN = ("optimizer/step", "learning/loss", "optimizer/learning_rate", "optimizer/update_norm")
+
+Recipe = Callable[..., optax.GradientTransformation]
 train_step = trainer.train_step
 
 
@@ -76,8 +79,8 @@ def as_vector(model: nnx.Module) -> np.ndarray:
     return np.concatenate([np.asarray(param).ravel() for param in params])
 
 
-def train(recipe: Callable[..., optax.GradientTransformation], argv: list[str]) -> np.ndarray:
-    """Goes on from any checkpoint of the run. Returns the parameters as one vector."""
+def train(recipe: Recipe, argv: list[str], start: int = 0) -> np.ndarray:
+    """Goes on from the run's checkpoint at `start`. Returns the parameters as one vector."""
     config, recorder = trainer.initialize(argv)
     # MaxText has no setting for another library's optimizer or metrics.
     with (
@@ -85,8 +88,12 @@ def train(recipe: Callable[..., optax.GradientTransformation], argv: list[str]) 
         mock.patch.object(trainer, "train_step", logged_step),
     ):
         state = trainer.train_loop(config, recorder)
-    for figures in map(json.loads, Path(config.metrics_file).read_text().splitlines()):
+    log = [json.loads(line) for line in Path(config.metrics_file).read_text().splitlines()]
+    for figures in log:
         print(*(f"{name} {figures[name]:.3g}" for name in SHOWN if name in figures), sep=", ")
+    # A run that began again would also end where an uninterrupted one does.
+    assert log[0]["step"] == start
+    print_share(state.optimizer)
     return as_vector(state.model)
 
 
@@ -96,11 +103,18 @@ def compare(resumed: np.ndarray, uninterrupted: np.ndarray, halfway: np.ndarray)
     assert error < 1e-4
 
 
+def print_share(optimizer: nnx.Optimizer) -> None:
+    arrays = jax.tree.leaves(nnx.state(optimizer))
+    held = sum(array.addressable_data(0).nbytes for array in arrays)
+    whole = sum(array.nbytes for array in arrays)
+    print(f"A device holds {held / whole:.0%} of the optimizer's state.")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         uninterrupted = train(muon, arguments(f"{folder}/whole", STEPS, data=4, tensor=1))
-        halfway = train(muon, arguments(f"{folder}/parts", STEPS // 2, data=4, tensor=1))
-        resumed = train(muon, arguments(f"{folder}/parts", STEPS, data=2, tensor=2))
+        halfway = train(muon, arguments(f"{folder}/parts", HALF, data=4, tensor=1))
+        resumed = train(muon, arguments(f"{folder}/parts", STEPS, data=2, tensor=2), HALF)
     compare(resumed, uninterrupted, halfway)
 
 

@@ -5,7 +5,7 @@ import tempfile
 import optax
 from flax import nnx
 from jax.sharding import Mesh
-from train import STEPS, Recipe, compare, lora_model, mesh_of, train
+from train import HALF, STEPS, Recipe, compare, lora_model, mesh_of, print_share, train
 from tunix.sft.checkpoint_manager import CheckpointManager
 from tunix.sft.peft_trainer import PeftTrainer
 
@@ -41,6 +41,8 @@ def convert(old: Recipe, new: Recipe, mesh: Mesh, source: str, target: str) -> N
         state = ot.transfer_state(before.opt_state, new_tx, nnx.state(model, nnx.LoRAParam))
         nnx.update(after.opt_state, nnx.state(state))
         after.step[...] = before.step[...]
+        print_share(before)
+        print_share(after)
 
         writer = CheckpointManager(target)
         writer.save(
@@ -52,10 +54,10 @@ def convert(old: Recipe, new: Recipe, mesh: Mesh, source: str, target: str) -> N
 def main() -> None:
     mesh = mesh_of(4, 1)
     with tempfile.TemporaryDirectory() as folder:
-        uninterrupted = train(theirs, mesh, f"{folder}/whole", STEPS, PeftTrainer)
-        halfway = train(theirs, mesh, f"{folder}/optax", STEPS // 2, PeftTrainer)
+        uninterrupted = train(theirs, mesh, f"{folder}/whole", range(STEPS), PeftTrainer)
+        halfway = train(theirs, mesh, f"{folder}/optax", range(HALF), PeftTrainer)
         convert(theirs, ours, mesh, f"{folder}/optax", f"{folder}/ours")
-        resumed = train(ours, mesh, f"{folder}/ours", STEPS)
+        resumed = train(ours, mesh, f"{folder}/ours", range(HALF, STEPS))
     compare(resumed, uninterrupted, halfway)
 
 

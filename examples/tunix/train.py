@@ -18,6 +18,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
 STEPS = 12
+HALF = STEPS // 2
 SHOWN = ("step", "learning_rate", "gradient_norm", "update_norm", "skipped_steps")
 TINY = ModelConfig(
     num_layers=2,
@@ -85,13 +86,17 @@ class Trainer(PeftTrainer):
 
 
 def train(
-    recipe: Recipe, mesh: Mesh, folder: str, steps: int, trainer: type[PeftTrainer] = Trainer
+    recipe: Recipe, mesh: Mesh, folder: str, steps: range, kind: type[PeftTrainer] = Trainer
 ) -> np.ndarray:
-    """Goes on from any checkpoint in `folder` up to `steps`. Returns the adapters as one vector."""
-    config = TrainingConfig(eval_every_n_steps=steps, checkpoint_root_directory=folder)
+    """Takes `steps`, from any checkpoint in `folder`. Returns the adapters as one vector."""
+    config = TrainingConfig(eval_every_n_steps=steps.stop, checkpoint_root_directory=folder)
     with mesh:  # Tunix does not see `jax.set_mesh`.
         model = lora_model(mesh)
-        trainer(model, recipe(model), config).train(map(batch_at, range(steps)))
+        trainer = kind(model, recipe(model), config)
+        # A run that began again would also end where an uninterrupted one does.
+        assert trainer.train_steps == steps.start
+        trainer.train(map(batch_at, range(steps.stop)))  # It skips the batches that it has seen.
+    print_share(trainer.optimizer)
     adapters = jax.tree.leaves(nnx.state(model, nnx.LoRAParam))
     return np.concatenate([np.ravel(adapter) for adapter in adapters])
 
@@ -102,11 +107,18 @@ def compare(resumed: np.ndarray, uninterrupted: np.ndarray, halfway: np.ndarray)
     assert error < 1e-4
 
 
+def print_share(optimizer: nnx.Optimizer) -> None:
+    arrays = jax.tree.leaves(nnx.state(optimizer))
+    held = sum(array.addressable_data(0).nbytes for array in arrays)
+    whole = sum(array.nbytes for array in arrays)
+    print(f"A device holds {held / whole:.0%} of the optimizer's state.")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        uninterrupted = train(muon, mesh_of(4, 1), f"{folder}/whole", STEPS)
-        halfway = train(muon, mesh_of(4, 1), f"{folder}/parts", STEPS // 2)
-        resumed = train(muon, mesh_of(2, 2), f"{folder}/parts", STEPS)
+        uninterrupted = train(muon, mesh_of(4, 1), f"{folder}/whole", range(STEPS))
+        halfway = train(muon, mesh_of(4, 1), f"{folder}/parts", range(HALF))
+        resumed = train(muon, mesh_of(2, 2), f"{folder}/parts", range(HALF, STEPS))
     compare(resumed, uninterrupted, halfway)
 
 
