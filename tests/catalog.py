@@ -17,17 +17,22 @@ EXPORTS = {name: getattr(ot, name) for name in ot.__all__ if name != "pytorch"}
 EXPORTS |= {f"pytorch.{name}": getattr(ot.pytorch, name) for name in ot.pytorch.__all__}
 
 
+def _floating_leaves(params):
+    return [x for x in jax.tree.leaves(params) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+
 def model(params, batch):
     """Two outputs that depend on every floating leaf, for any tree."""
     with jax.numpy_dtype_promotion("standard"):
-        leaves = [x for x in jax.tree.leaves(params) if jnp.issubdtype(x.dtype, jnp.inexact)]
-        total = sum(jnp.sum(jnp.sin(jnp.real(x))) for x in leaves)
-        return jnp.stack([total, 0.1 * sum(jnp.sum(jnp.real(x)) for x in leaves)])
+        leaves = _floating_leaves(params)
+        curved = sum(jnp.sum(jnp.sin(jnp.real(x))) for x in leaves)
+        linear = 0.1 * sum(jnp.sum(jnp.real(x)) for x in leaves)
+        return jnp.stack([curved, linear])
 
 
 def loss(params, batch):
     with jax.numpy_dtype_promotion("standard"):
-        leaves = [x for x in jax.tree.leaves(params) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        leaves = _floating_leaves(params)
         return sum(jnp.sum(jnp.real(x * jnp.conj(x)) + jnp.cos(jnp.real(x))) for x in leaves)
 
 
@@ -43,7 +48,8 @@ class Row(NamedTuple):
         return self.function(**self.settings | self.fixed | changes)
 
     def at_rate(self, rate, **changes):
-        return self.build(**{next(iter(self.settings)): rate} | changes)
+        name_of_rate = next(iter(self.settings))
+        return self.build(**{name_of_rate: rate} | changes)
 
     @property
     def narrowest(self):
@@ -71,12 +77,18 @@ BETAS = LR | {"beta1": 0.8, "beta2": 0.9, "eps": 1e-3, "weight_decay": 0.1}
 RMSPROP = RATE | {"decay": 0.9, "eps": 1e-3, "initial_scale": 0.1}
 HALF = {"mu_dtype": jnp.bfloat16, "nu_dtype": jnp.bfloat16}
 
-# Traits: "adaptive" steps have a size of their own; "rough" ones are not differentiable; "global"
-# ones mix a leaf's entries; "matrices" allows no other leaf; "users" are not in the package, and
-# their rules' settings have no range; "follows" has a buffer that follows the parameters, and so
-# moves without a gradient; "zeros" takes a None gradient for zeros;
-# "relative" steps are in proportion to the parameters, and need them; "bufferless" keeps no array
-# for a parameter.
+# The traits, by which a contract picks its rows:
+#   adaptive    Its steps have a size of their own.
+#   bufferless  It keeps no array for a parameter.
+#   curvature   It differentiates a model or a loss itself.
+#   follows     A buffer follows the parameters, and so moves without a gradient.
+#   global      It mixes a leaf's entries.
+#   matrices    It allows no other leaf.
+#   noisy       It adds noise to each step.
+#   relative    Its steps are in proportion to the parameters, and need them.
+#   rough       It is not differentiable.
+#   users       It is not in the package, and its rule's settings have no range.
+#   zeros       It takes a None gradient for zeros.
 OPTIMIZERS = {
     "sgd": Row(ot.sgd, RATE, {}, "bufferless"),
     "sgd-momentum": Row(ot.sgd, RATE | {"momentum": 0.9}),
@@ -236,22 +248,29 @@ def _weighted(**settings):
 
 def _placed(**settings):
     """`placed` for whichever tree a contract test brings."""
+    tx = ot.adamw(**settings)
+    wrapper = None
 
-    def build(tree):
-        def shape(x):
-            sharding = None if isinstance(x, jax.core.Tracer) else x.sharding
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+    def shape_of(x):
+        if not isinstance(x, jax.Array):
+            return x
+        sharding = None if isinstance(x, jax.core.Tracer) else x.sharding
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        shapes = jax.tree.map(lambda x: shape(x) if isinstance(x, jax.Array) else x, tree)
-        built.append(ot.placed(tx, shapes))
-        return built[-1]
+    def place_for(tree):
+        nonlocal wrapper
+        wrapper = ot.placed(tx, jax.tree.map(shape_of, tree))
+
+    def init(params):
+        place_for(params)
+        return wrapper.init(params)
 
     def update(updates, state, params=None, **extra):
-        wrapper = built[-1] if built else build(updates if params is None else params)
+        if wrapper is None:
+            place_for(updates if params is None else params)
         return wrapper.update(updates, state, params, **extra)
 
-    tx, built = ot.adamw(**settings), []
-    return tx._replace(init=lambda params: build(params).init(params), update=update)
+    return tx._replace(init=init, update=update)
 
 
 WRAPPERS = {
@@ -313,14 +332,18 @@ def each(*tables, having="", lacking="", taking=None, quick=REPRESENTATIVES):
 
     Without `--full`, only the rows in `quick` run.
     """
-    rows = {
-        name: row
-        for table in tables or [OPTIMIZERS]
-        for name, row in table.items()
-        if all(trait in row.traits for trait in having.split())
-        and not any(trait in row.traits for trait in lacking.split())
-        and (taking is None or row.takes(taking))
-    }
+
+    def is_wanted(row):
+        traits = set(row.traits.split())
+        if not traits.issuperset(having.split()):
+            return False
+        if not traits.isdisjoint(lacking.split()):
+            return False
+        return taking is None or row.takes(taking)
+
+    rows = {}
+    for table in tables or [OPTIMIZERS]:
+        rows |= {name: row for name, row in table.items() if is_wanted(row)}
     assert rows.keys() & quick
     return pytest.mark.parametrize("row", rows_of(rows, *quick))
 

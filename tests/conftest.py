@@ -1,4 +1,5 @@
-import collections
+"""The settings that all tests run under, and the fixtures that they share."""
+
 import gc
 import importlib.util
 import os
@@ -11,14 +12,16 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-from tests import simulation
-from tests.helpers import SIMULATED, platform
+from tests import selection, simulation
+from tests.helpers import SIMULATED
+
+CHEAP_CODE = "jax_disable_most_optimizations"
+CACHED_FROM_SECONDS = "jax_persistent_cache_min_compile_time_secs"
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_traceback_in_locations_limit", 0)
-jax.config.update("jax_default_matmul_precision", "highest")
 # Only the tests that are marked `accelerator` leave the CPU.
 jax.config.update("jax_default_device", "cpu")
 if SIMULATED:
@@ -28,7 +31,7 @@ elif jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
 
 # The tests spend their time compiling. XLA's cheapest code generation more than halves it.
 if not os.environ.get("FULL_COMPILE"):
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update(CHEAP_CODE, True)
     flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
@@ -39,6 +42,7 @@ gc.set_threshold(100_000)
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every cross product whole")
+    parser.addoption("--remaining", action="store_true", help="run only what --full adds")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -50,32 +54,10 @@ def pytest_xdist_auto_num_workers():
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--full"):
         return
-    tests = collections.defaultdict(list)
-    for item in items:
-        repeats_others = item.get_closest_marker("accelerator") and platform() == "cpu"
-        if not (item.get_closest_marker("full") or repeats_others):
-            tests[item.parent, item.originalname].append(item)
-    kept = {case for cases in tests.values() for case in covering(cases)}
+    quick = selection.quick_cases(items)
+    kept = set(items) - quick if config.getoption("--remaining") else quick
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
-
-
-def covering(cases):
-    """Of a test with several `parametrize` tables, a few cases in which each row occurs."""
-    tables = [mark.args[0] for mark in cases[0].iter_markers("parametrize")]
-    if len(tables) < 2:
-        return cases
-
-    def rows(case):
-        values = case.callspec.params
-        names = ([table] if isinstance(table, str) else table for table in tables)
-        return {tuple((name, id(values[name])) for name in each) for each in names}
-
-    unseen, chosen = {case: rows(case) for case in cases}, []
-    while unseen[best := max(unseen, key=lambda case: len(unseen[case]))]:
-        chosen.append(best)
-        unseen = {case: left - unseen[best] for case, left in unseen.items()}
-    return chosen
 
 
 def pytest_configure(config):
@@ -100,18 +82,17 @@ def forget_programs():
 
 @pytest.fixture(autouse=True)
 def device(request, monkeypatch):
-    """A marked test gets the default device, with the precision and the compiler that users get."""
+    """A marked test gets the default device, with the compiler that users get there."""
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # for the programs that a test starts
     if not request.node.get_closest_marker("accelerator"):
         yield
         return
-    was_cheap = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update(
-        "jax_disable_most_optimizations", was_cheap and jax.default_backend() == "cpu"
-    )
-    with jax.default_device(jax.devices()[0]), jax.default_matmul_precision(None):
+    was_cheap = jax.config.read(CHEAP_CODE)
+    if jax.default_backend() != "cpu":
+        jax.config.update(CHEAP_CODE, False)
+    with jax.default_device(jax.devices()[0]):
         yield
-    jax.config.update("jax_disable_most_optimizations", was_cheap)
+    jax.config.update(CHEAP_CODE, was_cheap)
 
 
 @pytest.fixture(autouse=True)
@@ -120,13 +101,15 @@ def meshes(monkeypatch):
 
     On a CPU, JAX 0.10 can deadlock in the collectives of a program that comes from the cache.
     """
-    least_seconds, make_mesh = "jax_persistent_cache_min_compile_time_secs", jax.make_mesh
+    make_mesh = jax.make_mesh
 
     def on_cpus(*arguments, devices=None, **keywords):
-        jax.config.update(least_seconds, float("inf"))
-        return make_mesh(*arguments, devices=devices or jax.devices("cpu"), **keywords)
+        jax.config.update(CACHED_FROM_SECONDS, float("inf"))
+        if devices is None:
+            devices = jax.devices("cpu")
+        return make_mesh(*arguments, devices=devices, **keywords)
 
-    jax.config.update(least_seconds, 0)
+    jax.config.update(CACHED_FROM_SECONDS, 0)
     monkeypatch.setattr(jax, "make_mesh", on_cpus)
 
 

@@ -27,11 +27,16 @@ def platform():
 
 def rows_of(table, *quick):
     """A dict's values for `parametrize`. Only those that `quick` names run without `--full`."""
-    return [pytest.param(x, id=n, marks=[] if n in quick else FULL) for n, x in table.items()]
+    rows = []
+    for name, value in table.items():
+        marks = [] if name in quick else [FULL]
+        rows.append(pytest.param(value, id=name, marks=marks))
+    return rows
 
 
 def normal(seed, *shape, dtype=np.float32):
-    return jax.device_put(np.random.default_rng(seed).standard_normal(shape).astype(dtype))
+    values = np.random.default_rng(seed).standard_normal(shape)
+    return jax.device_put(values.astype(dtype))
 
 
 def random_like(seed, tree):
@@ -43,7 +48,9 @@ def random_like(seed, tree):
 
 def grid(*kinds):
     """A mesh of 4 by 2, with one type for both axes or one for each."""
-    return jax.make_mesh((4, 2), ("x", "y"), axis_types=(kinds * 2)[:2])
+    if len(kinds) == 1:
+        kinds = kinds * 2
+    return jax.make_mesh((4, 2), ("x", "y"), axis_types=kinds)
 
 
 def apply(params, updates):
@@ -70,17 +77,23 @@ def scan(tx, params, grad, steps, state=None):
         updates, state = tx.update(grad(params, t), state, params, batch=None)
         return (apply(params, updates), state), updates
 
-    start = params, tx.init(params) if state is None else state
-    (params, state), updates = jax.lax.scan(body, start, jnp.arange(steps))
+    if state is None:
+        state = tx.init(params)
+    (params, state), updates = jax.lax.scan(body, (params, state), jnp.arange(steps))
     return params, state, updates
 
 
 def constant(tx, params, grads, steps):
+    """`scan` with one gradient."""
     return scan(tx, params, lambda p, t: grads, steps)
 
 
 def first_update(tx, params, grads):
-    return jax.jit(lambda p, g: tx.update(g, tx.init(p), p, batch=None)[0])(params, grads)
+    def from_a_new_state(params, grads):
+        updates, _ = tx.update(grads, tx.init(params), params, batch=None)
+        return updates
+
+    return jax.jit(from_a_new_state)(params, grads)
 
 
 def take(iterator, count):
@@ -98,14 +111,19 @@ def ramp(start, end, steps=150):
 
     def schedule(taken):
         xp = np if isinstance(taken, int) else jnp
-        return start + (end - start) * xp.minimum(xp.asarray(taken, float) / steps, 1)
+        progress = xp.minimum(xp.asarray(taken, float) / steps, 1)
+        return start + (end - start) * progress
 
     return schedule
 
 
+def _widest(array):
+    return np.asarray(array).astype(np.complex128)
+
+
 def relative_error(actual, expected):
-    actual, expected = (np.asarray(x).astype(np.complex128) for x in (actual, expected))
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    difference = _widest(actual) - _widest(expected)
+    return np.linalg.norm(difference) / np.linalg.norm(_widest(expected))
 
 
 def types(tree):
@@ -114,9 +132,7 @@ def types(tree):
 
 
 def all_finite(tree):
-    return all(
-        np.isfinite(np.asarray(x).astype(np.complex128)).all() for x in jax.tree.leaves(tree)
-    )
+    return all(np.isfinite(_widest(leaf)).all() for leaf in jax.tree.leaves(tree))
 
 
 @contextlib.contextmanager
@@ -130,8 +146,10 @@ def compilations():
 
     active = True
     jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    active = False
+    try:
+        yield events
+    finally:
+        active = False
 
 
 def shapes(tree):
@@ -145,29 +163,33 @@ def run(tx, params, grads, steps, state=None, **extra):
     """Jitted steps with one gradient. Returns the parameters, the state and the last update."""
 
     def body(carry, _):
-        updates, state = tx.update(grads, carry[1], carry[0], **extra)
-        return (apply(carry[0], updates), state), updates
+        params, state = carry
+        updates, state = tx.update(grads, state, params, **extra)
+        return (apply(params, updates), state), updates
 
-    start = params, tx.init(params) if state is None else state
-    (params, state), updates = jax.lax.scan(body, start, length=steps)
-    return params, state, jax.tree.map(lambda u: u[-1], updates)
+    if state is None:
+        state = tx.init(params)
+    (params, state), updates = jax.lax.scan(body, (params, state), length=steps)
+    return params, state, jax.tree.map(lambda stacked: stacked[-1], updates)
 
 
 def last_update(tx, params, grad, steps):
-    """With the parameters held."""
+    """The last of `steps` updates of an array that is held, whose gradient is `grad(t)`."""
 
     def body(t, carry):
-        return tx.update(jnp.full_like(params, grad(t)), carry[1], params)
+        _, state = carry
+        return tx.update(jnp.full_like(params, grad(t)), state, params)
 
-    return np.float64(jax.lax.fori_loop(0, steps, body, (params, tx.init(params)))[0])
+    update, _ = jax.lax.fori_loop(0, steps, body, (params, tx.init(params)))
+    return np.float64(update)
 
 
 def assert_follows(tx, reference, *settings):
     """Fifty steps of `tx` on the wavy bowl are those of the float64 loop."""
-    x = normal(0, 3, 4, dtype=float)
-    updates = scan(tx, x, lambda p, t: wavy_gradient(p, jnp), 50)[2]
-    expected = take(reference(np.asarray(x), wavy_gradient, *settings), 50)
-    path = np.asarray(x) + np.cumsum(np.asarray(updates), 0)
+    start = normal(0, 3, 4, dtype=float)
+    _, _, updates = scan(tx, start, lambda p, t: wavy_gradient(p, jnp), 50)
+    path = np.asarray(start) + np.cumsum(np.asarray(updates), 0)
+    expected = take(reference(np.asarray(start), wavy_gradient, *settings), 50)
     np.testing.assert_allclose(path, expected, atol=1e-12)
 
 
@@ -175,6 +197,7 @@ def by_names(build, *arguments, **options):
     """An optimizer that accepts whatever the names suggest, for trees whose names say nothing."""
 
     def init(params):
-        return build(*arguments, matrices=ot.find_matrices(params), **options).init(params)
+        accepting = build(*arguments, matrices=ot.find_matrices(params), **options)
+        return accepting.init(params)
 
     return build(*arguments, **options)._replace(init=init)

@@ -3,7 +3,6 @@
 Run as a module, it records the runs that have no fixture yet, and changes none.
 """
 
-import functools
 import pickle
 import warnings
 from pathlib import Path
@@ -97,8 +96,11 @@ WRAPPERS = {
 
 def nested(order, tx=None):
     """The wrappers that `order` names, outermost first."""
-    inner = tx or ot.adamw(rate)
-    return functools.reduce(lambda tx, name: WRAPPERS[name](tx), order.split()[::-1], inner)
+    if tx is None:
+        tx = ot.adamw(rate)
+    for name in reversed(order.split()):
+        tx = WRAPPERS[name](tx)
+    return tx
 
 
 class Run(NamedTuple):

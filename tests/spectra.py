@@ -22,15 +22,19 @@ def bases(shape):
 
 def matrix(shape, spectrum, function=lambda s: s):
     """In float64, with `function` of the normalized singular values."""
-    (u, v), s = bases(shape), SPECTRA[spectrum](min(shape))
-    return (u[:, : len(s)] * function(s / np.linalg.norm(s))) @ v[:, : len(s)].T
+    values = SPECTRA[spectrum](min(shape))
+    rank = len(values)
+    left, right = bases(shape)
+    mapped = function(values / np.linalg.norm(values))
+    return (left[:, :rank] * mapped) @ right[:, :rank].T
 
 
 def worst_error(lift, shape, function, scales=(1,)):
     """Of float32 `lift`, from `function` of the normalized singular values in float64."""
     errors = []
     for spectrum in SPECTRA:
-        given, right = matrix(shape, spectrum), matrix(shape, spectrum, function)
+        given = matrix(shape, spectrum)
+        right = matrix(shape, spectrum, function)
         errors += [relative_error(lift(np.float32(scale * given)), right) for scale in scales]
     return np.max(errors)
 

@@ -1,5 +1,7 @@
 """Inputs on which half precision, or a decay near 1, makes optimizers go wrong."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ import pytest
 
 import optim_transforms as ot
 from optim_transforms._engine import half_params
-from tests.catalog import each, tree_for
+from tests.catalog import BLOCKS, OPTIMIZERS, WRAPPERS, each, tree_for
 from tests.helpers import constant, first_update, ramp, scan
 
 BF16 = jnp.bfloat16
@@ -75,6 +77,18 @@ def test_bfloat16_adagrad_keeps_summing(adagrad):
 )
 def test_a_bfloat16_momentum_is_right_on_average(tx):
     assert last_update(tx, lambda t: 1, 2000).mean() == pytest.approx(-1, rel=3e-3)
+
+
+@each(OPTIMIZERS, BLOCKS, WRAPPERS, lacking="users", quick={"soap", "normuon", "natural_gradient"})
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_every_float32_product_states_its_precision(row, platform):
+    # A CPU ignores it. On an accelerator, the default would round the operands.
+    tx = row.build()
+    params = tree_for(row)
+    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params, batch=None)
+    program = traced.lower(lowering_platforms=(platform,)).as_text()
+    products = re.findall(r"stablehlo\.dot_general.*: \(tensor<\S*f32>.*", program)
+    assert [product for product in products if "HIGH" not in product] == []
 
 
 @each()

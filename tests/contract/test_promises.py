@@ -1,6 +1,7 @@
-"""Programs and saved states of a release keep working."""
+"""A state that was saved with a release opens in this one."""
 
 import json
+import pkgutil
 
 import chex
 import jax
@@ -11,12 +12,16 @@ from flax import serialization
 
 from tests import promises
 
-RECORDED = json.loads(promises.SIGNATURES.read_text())
 SAVED = {path.stem: path for path in sorted(promises.FIXTURES.glob("states/*.msgpack"))}
 
 
-def test_the_public_names_and_signatures_are_those_recorded():
-    assert promises.signatures() == RECORDED
+def test_the_state_classes_keep_their_module_their_names_and_the_order_of_their_fields():
+    assert promises.state_classes() == json.loads(promises.STATE_CLASSES.read_text())
+
+
+@pytest.mark.parametrize("name", ["_core.matrix.Matrix", "_routing.tables.WholePath"])
+def test_the_classes_in_a_pickled_table_of_matrices_stay_where_they_are(name):
+    assert isinstance(pkgutil.resolve_name(f"optim_transforms.{name}"), type)
 
 
 def test_every_transformation_has_a_saved_state():
