@@ -48,7 +48,8 @@ def warmup_stable_decay(
         >>> print(schedule(jnp.arange(9)))
         [0.5  1.   1.   1.   1.   0.75 0.5  0.25 0.  ]
     """
-    peak, floor = number("peak", peak), number("final_fraction", final_fraction, FRACTION)
+    peak = number("peak", peak)
+    floor = number("final_fraction", final_fraction, FRACTION)
     total = number("total_steps", total_steps, _WHOLE_RUN)
     warmup = number("warmup_steps", warmup_steps)
     decay = None if decay_steps is None else number("decay_steps", decay_steps)

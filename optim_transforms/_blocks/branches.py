@@ -89,7 +89,8 @@ def divide_by_root(
     """
     checks.transformation("numerator", numerator)
     checks.transformation("denominator", denominator)
-    eps, eps_root = setting("eps", eps), setting("eps_root", eps_root)
+    eps = setting("eps", eps)
+    eps_root = setting("eps_root", eps_root)
     branches = (numerator, denominator)
 
     def init(params: PyTree) -> DivideByRootState:
@@ -106,7 +107,8 @@ def divide_by_root(
         above, below = (_narrow_buffers(branch, aligned) for branch in state[1:])
         inputs = _clipped(aligned, above.keys() | below.keys())
         outputs, states = _update(branches, inputs, state[1:], params, extra)
-        if coded := [n for n in above if is_coded(above[n]) and not is_coded(below.get(n))]:
+        coded = [n for n in above if is_coded(above[n]) and not is_coded(below.get(n))]
+        if coded:
             squares = paths.named_leaves(outputs[1])
             floored = {n: int8_storage.floored(jnp.real(squares[n])) for n in coded if n in squares}
             outputs[1] = paths.replace_leaves(outputs[1], floored)
@@ -131,7 +133,8 @@ def _narrow_buffers(state: Any, aligned: leaves.Aligned) -> dict[str, list[Any]]
 
 def _clipped(aligned: leaves.Aligned, narrow: Collection[str]) -> list[PyTree]:
     """The inputs of both branches, in float32's range where a buffer has no more."""
-    numerators, denominators = [], []
+    numerators = []
+    denominators = []
     for leaf in aligned.leaves:
         like = leaf.update if leaf.param is None else leaf.param
         dtype = np.dtype(np.float32) if leaf.name in narrow else dtypes.working_dtype(like)

@@ -39,7 +39,8 @@ def first_moment(
         mu = store("mu", elementwise.moving_average(mu, g, decay))
         return elementwise.moving_average(mu, g, decay) if nesterov else mu
 
-    buffers, settings = {"mu": Buffer(dtype=dtype)}, {"decay": setting("decay", decay, DECAY)}
+    buffers = {"mu": Buffer(dtype=dtype)}
+    settings = {"decay": setting("decay", decay, DECAY)}
     return build(
         Declaration(average, states.FirstMomentState, buffers, settings, statistics=("mu",))
     )
@@ -161,8 +162,10 @@ def look_ahead_correction(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, Any]:
         moments, moment_state = moment.update(updates, state[0], params, **extra)
-        time, dtype = Time.of(state[1].step, extra), state[1].weight.dtype
-        now, ahead = cast(decay(time), dtype), cast(next_decay(time), dtype)
+        time = Time.of(state[1].step, extra)
+        dtype = state[1].weight.dtype
+        now = cast(decay(time), dtype)
+        ahead = cast(next_decay(time), dtype)
         _, advanced = correction.update(None, state[1], **extra)
         scales = {
             "of_moment": ahead * elementwise.reciprocal(next_weight(advanced.weight, ahead)),

@@ -103,7 +103,8 @@ def matrixwise(
 def _declare(rule: Any, buffers: Any, settings: Any, **more: Any) -> Transformation:
     checks.function("rule", rule, "of the update")
     more["seed"] = checks.seed(more["seed"])
-    buffers, settings = _named("buffers", buffers), _named("settings", settings)
+    buffers = _named("buffers", buffers)
+    settings = _named("settings", settings)
     for name, buffer in buffers.items():
         if not isinstance(buffer, Buffer):
             raise ValueError(

@@ -21,7 +21,8 @@ def look_up(argument: str, table: Mapping[str, Value], names: Collection[str]) -
     known = dict.fromkeys(names)
     chosen: dict[str, Value] = {}
     for pattern, value in table.items():
-        if not (matches := select(pattern, known)):
+        matches = select(pattern, known)
+        if not matches:
             near = difflib.get_close_matches(pattern, list(known), n=4, cutoff=0)
             place = "matching()" if argument == "matching" else f"{argument}="
             raise ValueError(

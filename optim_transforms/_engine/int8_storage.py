@@ -16,7 +16,8 @@ def create(value: jax.Array, *, squares: bool, is_zero: bool) -> Quantized | jax
     """`value` as a new buffer, sharded like it. One that cannot be coded stays as it is."""
     if jnp.iscomplexobj(value) or (length := int8_codec.block_length(value.shape)) is None:
         return value
-    dtype, peaks = jnp.uint8 if squares else jnp.int8, jnp.max(_in_blocks(value, length), -1)
+    dtype = jnp.uint8 if squares else jnp.int8
+    peaks = jnp.max(_in_blocks(value, length), -1)
     zeros = Quantized(
         sharding.full_like(value, 0, dtype), sharding.full_like(peaks, 0, jnp.float32)
     )
@@ -47,7 +48,8 @@ def floored(squares: jax.Array) -> jax.Array:
     The first rounds an entry that is tiny beside its neighbours up to its least level, so the
     second must not be tinier. One in int8 has such a floor by itself.
     """
-    if (length := int8_codec.block_length(squares.shape)) is None:
+    length = int8_codec.block_length(squares.shape)
+    if length is None:
         return squares
     peaks = jnp.max(_in_blocks(jax.lax.stop_gradient(squares), length), -1)
     return jnp.maximum(squares, int8_codec.LEAST_LEVEL**2 * _for_each(peaks, squares))
@@ -62,10 +64,8 @@ def fits(stored: Quantized) -> bool:
 
 
 def _in_blocks(array: jax.Array, length: int) -> jax.Array:
-    shape, given = (
-        (*array.shape[:-1], array.shape[-1] // length, length),
-        jax.typeof(array).sharding,
-    )
+    shape = (*array.shape[:-1], array.shape[-1] // length, length)
+    given = jax.typeof(array).sharding
     if not any(given.spec):
         return array.reshape(shape)
     *leading, last = given.spec
@@ -81,6 +81,7 @@ def _for_each(by_block: jax.Array, like: jax.Array) -> jax.Array:
     The codes themselves are never reshaped, or XLA could not write the new ones over the old. The
     length of a block is read off the shapes, which inside a `shard_map` are those of one part.
     """
-    given, length = jax.typeof(like).sharding, like.shape[-1] // by_block.shape[-1]
+    given = jax.typeof(like).sharding
+    length = like.shape[-1] // by_block.shape[-1]
     spread = jax.lax.broadcast_in_dim(by_block, (*by_block.shape, length), range(by_block.ndim))
     return jax.lax.reshape(spread, like.shape, out_sharding=given if any(given.spec) else None)

@@ -105,7 +105,8 @@ def align(
     leaves = []
     for index, gradient in enumerate(gradients):
         name, checked, _, param, _ = earlier[index]
-        own, update = {}, gradient
+        own = {}
+        update = gradient
         if gradient is not None:
             own = {key: s.arrays[s.positions[index]] for key, s in slots.items()}
             if checked is None or getattr(gradient, "aval", None) != checked.aval:
@@ -260,9 +261,8 @@ def _slots(tree: PyTree, names: list[str], gradients: list[Any], structure: Any)
     paths.refuse_repeats(own_names)
     positions = {name: position for position, name in enumerate(own_names)}
     idle = set(names) - trained
-    if unmatched := {
-        n for n in positions.keys() ^ set(names) if idle.isdisjoint(paths.prefixes(n))
-    }:
+    unmatched = {n for n in positions.keys() ^ set(names) if idle.isdisjoint(paths.prefixes(n))}
+    if unmatched:
         raise _mismatch("the state", unmatched)
     return _Slots(arrays, own_structure, list(map(positions.get, names)))
 

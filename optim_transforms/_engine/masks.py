@@ -34,7 +34,8 @@ def selector(
     """
     if mask is None:
         return lambda index: True
-    by_keys, leaves = _unmasked(_as_tree(mask, params)), list(_unmasked(updates))
+    by_keys = _unmasked(_as_tree(mask, params))
+    leaves = list(_unmasked(updates))
     by_name = {"/".join(keys): flag for keys, flag in by_keys.items()}
     every = paths.by_keys(params)
     _refuse_strays(by_name, {"/".join(keys) for keys in every}, argument)
@@ -43,7 +44,8 @@ def selector(
         paths.refuse_repeats(map("/".join, leaves))
 
     def picks(index: int) -> bool:
-        keys, name = leaves[index], "/".join(leaves[index])
+        keys = leaves[index]
+        name = "/".join(leaves[index])
         flags = [by_keys[keys[:n]] for n in range(len(keys) + 1) if keys[:n] in by_keys]
         if not (flags and is_nested_alike):
             flags = [by_name[prefix] for prefix in paths.prefixes(name) if prefix in by_name]
@@ -113,7 +115,8 @@ def _as_tree(mask: Any, params: PyTree) -> PyTree:
     if not _is_function(mask):
         return mask
     model = freezing.whole_model(params)
-    if true := dict(surroundings.current().half_dtypes):
+    true = dict(surroundings.current().half_dtypes)
+    if true:
         named = paths.named_leaves(model).items()
         narrowed = {n: x.astype(true[n]) for n, x in named if n in true and hasattr(x, "astype")}
         model = paths.replace_leaves(model, narrowed)

@@ -138,14 +138,17 @@ class Rule:
     def _each_piece(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
         if not axes.is_uneven(matrix):
             return self._each_matrix(inputs, matrix)
-        shape, cut = inputs.update.shape, functools.partial(axes.cut, matrix=matrix)
+        shape = inputs.update.shape
+        cut = functools.partial(axes.cut, matrix=matrix)
         apart = {name for name in inputs.buffers if storage.is_in_pieces(self.block, name, matrix)}
         buffers, already_stored = (
             {name: x if name in apart else cut(x) for name, x in arrays.items()}
             for arrays in (inputs.buffers, inputs.already_stored)
         )
-        updates, params = cut(inputs.update), None if inputs.param is None else cut(inputs.param)
-        outputs, news = [], []
+        updates = cut(inputs.update)
+        params = None if inputs.param is None else cut(inputs.param)
+        outputs = []
+        news = []
         for at, (own, _) in enumerate(axes.pieces(matrix, shape)):
             held, kept = (
                 {n: parts[at] for n, parts in each.items()} for each in (buffers, already_stored)
@@ -186,7 +189,8 @@ class Rule:
         return join(output), convert(join, new)
 
     def _call(self, inputs: Inputs, matrix: Matrix | None, *index: Any) -> tuple[jax.Array, Arrays]:
-        block, old = self.block, inputs.buffers
+        block = self.block
+        old = inputs.buffers
         working = dtypes.working_dtype(inputs.update, *old.values())
         update = dtypes.as_array(inputs.update, working)
         if block.user_defined and any(buffer.squares for buffer in block.buffers.values()):
@@ -236,7 +240,8 @@ class Rule:
         output, returned = _split(result, has_buffers=bool(old))
         for name, value in returned.items():
             store(name, value)
-        if missing := [name for name in old if name not in new and old[name] is not None]:
+        missing = [name for name in old if name not in new and old[name] is not None]
+        if missing:
             raise Fault(
                 f"gave no new value for the buffer {missing[0]!r}. Return (output, "
                 f"{{{missing[0]!r}: value}}), or pass the value to store"

@@ -91,7 +91,8 @@ def put(array: jax.Array, target: Sharding) -> jax.Array:
     to_host = target.memory_kind == "pinned_host"
     array = on_device(array)
     if isinstance(target, NamedSharding):
-        mesh, spec = target.mesh, target.spec
+        mesh = target.mesh
+        spec = target.spec
         if mesh.explicit_axes:
             array = _xla.reshard(array, NamedSharding(mesh, along(spec, mesh.explicit_axes)))
         if mesh.auto_axes:

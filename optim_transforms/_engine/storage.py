@@ -57,12 +57,15 @@ def create(block: Declaration, name: str, param: Any, matrix: Any) -> Any:
     """A parameter's new buffer, on that parameter's devices."""
     if not dtypes.is_floating(param):
         return None
-    buffer, leaf = block.buffers[name], jnp.shape(param)
+    buffer = block.buffers[name]
+    leaf = jnp.shape(param)
 
     def array(matrix_here: Matrix | None, leaf_here: Shape) -> Any:
-        if (shape := stored_shape(block, name, leaf_here, matrix_here)) is None:
+        shape = stored_shape(block, name, leaf_here, matrix_here)
+        if shape is None:
             return None
-        dtype, value = dtype_for(buffer, param), buffer.initial
+        dtype = dtype_for(buffer, param)
+        value = buffer.initial
         if isinstance(value, Setting):
             value = value.at_start()
         elif callable(value):
@@ -163,7 +166,8 @@ def write(value: jax.Array, old: Any, *counters: Any) -> Any:
 
 def dtype_for(buffer: Buffer, param: Any) -> np.dtype:
     """The dtype of `buffer` unless it is quantized. No complex one is narrower than complex64."""
-    working, requested = dtypes.working_dtype(param), checks.buffer_dtype("dtype", buffer.dtype)
+    working = dtypes.working_dtype(param)
+    requested = checks.buffer_dtype("dtype", buffer.dtype)
     precision = jnp.finfo(working if requested is None or is_int8(requested) else requested).dtype
     is_complex = dtypes.is_complex(param) and not buffer.squares
     return dtypes.wider(precision, jnp.complex64) if is_complex else precision
@@ -195,7 +199,8 @@ def _has_dtype(stored: Any, asked: np.dtype | None) -> bool:
 
 def _shape_in_rule(block: Declaration, name: str, leaf: Shape, matrix: Matrix | None) -> Any:
     given = axes.sides(matrix, leaf) if matrix and block.per_matrix else leaf
-    if (function := block.buffers[name].shape) is None:
+    function = block.buffers[name].shape
+    if function is None:
         return given
     shape = function(given, matrix) if matrix and not block.per_matrix else function(given)
     try:
@@ -210,7 +215,8 @@ def _first_array(block: Declaration, name: str, leaf: Shape, matrix: Matrix | No
     if matrix and block.per_matrix and axes.is_uneven(matrix):
         pieces = axes.pieces(matrix, leaf)
         return axes.join([_first_array(block, name, at, own) for own, at in pieces], matrix, leaf)
-    buffer, own = block.buffers[name], _shape_in_rule(block, name, leaf, matrix)
+    buffer = block.buffers[name]
+    own = _shape_in_rule(block, name, leaf, matrix)
     value = jnp.asarray(buffer.initial(own))
     if value.shape not in (own, ()):
         raise ValueError(

@@ -103,6 +103,7 @@ def _buffers(state: Any, params: PyTree) -> dict[int, tuple[str, bool]]:
     found: dict[int, tuple[str, bool]] = {}
     for node in state_tree.parse_state(state, params).walk():
         for name, buffer in (pair for named in node.buffers.values() for pair in named.items()):
-            if (owner := paths.enclosing(name, names)) is not None:
+            owner = paths.enclosing(name, names)
+            if owner is not None:
                 found |= dict.fromkeys(map(id, jax.tree.leaves(buffer)), (owner, node.is_ours))
     return found

@@ -46,7 +46,8 @@ def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
 
 def _explanation(root: state_tree.Stage, params: PyTree) -> Explanation:
     arrays = state_tree.named_arrays(params)
-    buffers, shared = collections.defaultdict(list), []
+    buffers = collections.defaultdict(list)
+    shared = []
     routing: dict[str, Any] = {}
     reasons: dict[str, str] = {}
     for node in root.walk():
@@ -61,7 +62,8 @@ def _explanation(root: state_tree.Stage, params: PyTree) -> Explanation:
         shared += [(field, _bytes(x)) for field, x in node.shared.items() if field not in by_leaf]
         for field, named in (node.buffers | by_leaf).items():
             for name, buffer in named.items():
-                if (owner := paths.enclosing(name, arrays)) is None:
+                owner = paths.enclosing(name, arrays)
+                if owner is None:
                     shared.append((f"{field}/{name}", _bytes(buffer)))
                 else:
                     buffers[owner].append((field, buffer))
@@ -131,7 +133,8 @@ def find(root: Stage, params: Mapping[str, Any], reasons: Mapping[str, str]) -> 
     nodes = list(root.walk())
     yield from _of_precision(nodes, params)
     yield from _of_waste(nodes, params)
-    if unused := [name for name, reason in reasons.items() if reason == tables.UNUSED.reason]:
+    unused = [name for name, reason in reasons.items() if reason == tables.UNUSED.reason]
+    if unused:
         yield (
             f"Warning: the function that trace_matrices read does not use {some(unused, 3)}, "
             "so the fallback takes it. Trace the whole model, or give it an entry in overrides=."
@@ -165,12 +168,14 @@ def _of_precision(nodes: list[Stage], params: Mapping[str, Any]) -> Iterator[str
     rounded = {name for node in rounders for name in node.info.trains()}
     final = {name for node in rounders if not _is_followed(node) for name in node.info.trains()}
     narrow = [name for name, x in params.items() if dtypes.is_half(x) or dtypes.is_tiny(x)]
-    if exposed := [name for name in narrow if name not in rounded]:
+    exposed = [name for name in narrow if name not in rounded]
+    if exposed:
         yield (
             f"Warning: its dtype will round away small updates of {some(exposed)}, which no "
             "optimizer of ours trains. Wrap the optimizer in compensated or stochastically_rounded."
         )
-    if followed := [name for name in narrow if name in rounded - final]:
+    followed = [name for name in narrow if name in rounded - final]
+    if followed:
         yield (
             f"Warning: a stage follows the rounding of {some(followed)}. If it changes the update, "
             "that is rounded away again. Wrap the whole chain in stochastically_rounded."
@@ -201,14 +206,16 @@ def _of_waste(nodes: list[Stage], trained: Mapping[str, Any]) -> Iterator[str]:
         if not isinstance(node.value, nesting.WRAPPERS):
             continue
         for field, named in node.buffers.items():
-            if frozen := [name for name in named if name not in trained]:
+            frozen = [name for name in named if name not in trained]
+            if frozen:
                 yield (
                     f"Warning: a wrapper keeps {field!r} for {some(frozen)}, though frozen: a "
                     "stage between it and grouped hides that. Put that stage inside grouped."
                 )
             for partition in filter(_has_stateless_side, node.walk()):
                 busy = {name for inner in partition.walk() for name in _names_in(inner)}
-                if idle := [name for name in named if name not in busy]:
+                idle = [name for name in named if name not in busy]
+                if idle:
                     yield (
                         f"Warning: a wrapper keeps {field!r} for {some(idle)}, which a partition "
                         "seems to freeze. Under grouped(tx, frozen=..) it keeps none."

@@ -33,7 +33,8 @@ ALIKE = {
 # Optax's AMSGrad takes its maximum after the bias correction.
 CORRECTED_MAXIMUM = {"ScaleByAmsgradState"}
 # The stage of a constant rate has an empty state, like many others.
-SCHEDULED_RATE, POSSIBLE_RATE = optax.ScaleByScheduleState, optax.EmptyState
+SCHEDULED_RATE = optax.ScaleByScheduleState
+POSSIBLE_RATE = optax.EmptyState
 
 # The stages that call a schedule with a count of their own.
 SCHEDULED = {
@@ -85,12 +86,14 @@ class Reader:
 
     def role(self, state: Any, field: str, value: Any) -> Role:
         """The role of one field, or item, of a state."""
-        if known := _KNOWN.get((type(state).__name__, field)):
+        known = _KNOWN.get((type(state).__name__, field))
+        if known:
             return known
         is_stage = type(state) in (tuple, list) and value is not state
         if is_stage or paths.find(self._is_state, value):
             return Role.INNER
-        if not (names := _names(value)):
+        names = _names(value)
+        if not names:
             return Role.MARKER
         if names == {""}:
             return self._role_of_array(field, jax.tree.leaves(value)[0])

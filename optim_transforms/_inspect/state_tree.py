@@ -148,7 +148,8 @@ class Stage:
 
 def parse_state(state: Any, params: PyTree) -> Stage:
     """The tree of `state`, which belongs to parameters like `params`."""
-    reader, names = optax_states.Reader(params), paths.named_leaves(params)
+    reader = optax_states.Reader(params)
+    names = paths.named_leaves(params)
 
     def visit(value: Any, parent: Stage | None, key: str) -> Stage:
         declared = states.roles_of(value)
@@ -225,7 +226,8 @@ def derived_scalars(
 
 def trace_init(tx: AnyTransformation, params: PyTree, read: Callable[[Stage], Result]) -> Result:
     """`read(new_state(tx, params))`, which must hold no array. No buffer is allocated."""
-    params, results = protocol.read_refs(params), []
+    params = protocol.read_refs(params)
+    results = []
 
     def traced(arrays: dict[str, Any]) -> None:
         results.append(read(_annotated(tx, paths.replace_leaves(params, arrays))))
@@ -247,5 +249,6 @@ def corrected_averages(root: Stage) -> dict[Stage, list[Stage]]:
         elif isinstance(node.value, BlockState) and node.buffers:
             averages.append(node)
         elif isinstance(node.value, BiasCorrectionState) and averages:
-            pairs[node], averages = averages, []
+            pairs[node] = averages
+            averages = []
     return pairs

@@ -14,7 +14,8 @@ import numpy as np
 
 from optim_transforms import _xla
 
-LEAST_BLOCK, LEAST_SIZE = 32, 4096
+LEAST_BLOCK = 32
+LEAST_SIZE = 4096
 _DROPPED = 20
 # The pattern of 1.0, without its dropped bits. The top code has this level.
 _ONE = 1016
@@ -49,11 +50,10 @@ def encode(x: jax.Array, scales: jax.Array, bits: jax.Array, dtype: Any) -> jax.
 
     `dtype` is int8 for signed values and uint8 for squares.
     """
-    top, noise = np.iinfo(dtype).max, (bits >> (32 - _DROPPED)).astype(jnp.int32)
-    ratio, least = (
-        _pattern(jnp.abs(x) / jnp.where(scales == 0, 1, scales)),
-        (_ONE - top + 1) << _DROPPED,
-    )
+    top = np.iinfo(dtype).max
+    noise = (bits >> (32 - _DROPPED)).astype(jnp.int32)
+    ratio = _pattern(jnp.abs(x) / jnp.where(scales == 0, 1, scales))
+    least = (_ONE - top + 1) << _DROPPED
     codes = jnp.minimum(((ratio + noise) >> _DROPPED) - (_ONE - top), top)
     if dtype == jnp.uint8:
         # What will be divided by must not round to 0.
@@ -67,7 +67,8 @@ def encode(x: jax.Array, scales: jax.Array, bits: jax.Array, dtype: Any) -> jax.
 
 def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
     """The float32 values of `codes`, with a scale for each."""
-    offset, wide = _ONE - np.iinfo(codes.dtype).max, codes.astype(jnp.int32)
+    offset = _ONE - np.iinfo(codes.dtype).max
+    wide = codes.astype(jnp.int32)
     size, sign = (
         (wide, 0) if codes.dtype == jnp.uint8 else (jnp.abs(wide), wide & np.int32(-(2**31)))
     )

@@ -131,7 +131,8 @@ def _scale_by_factored_rms(
         narrowest = (v_row if v is None else v).dtype
         # The squares carry a NaN or an infinity through. If `clipped` did too, XLA would keep it.
         clipped = elementwise.saturate(g, narrowest)
-        if not (axes := factored_axes(g.shape, least_side)):
+        axes = factored_axes(g.shape, least_side)
+        if not axes:
             return clipped * inverse_root("v", v, elementwise.bounded_square(g, narrowest))[1]
         # A sum of the squares themselves could overflow. A power of 2 changes no digit.
         shrink = 2.0 ** -math.ceil(math.log2(max(g.shape)) / 2)

@@ -165,7 +165,8 @@ def scale_by_adam(
         [ 1. -1.]
     """
     checks.flags(nesterov=nesterov)
-    b1, b2 = setting("b1", b1, DECAY), setting("b2", b2, DECAY)
+    b1 = setting("b1", b1, DECAY)
+    b2 = setting("b2", b2, DECAY)
     mu = first_moment(b1, dtype=checks.buffer_dtype("mu_dtype", mu_dtype))
     nu = second_moment(b2, dtype=checks.buffer_dtype("nu_dtype", nu_dtype))
     if nesterov:

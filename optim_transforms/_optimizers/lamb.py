@@ -60,7 +60,8 @@ def _scale_by_trust_ratio() -> Transformation:
     """Outputs u ‖θ‖/‖u‖, or u where either norm is 0."""
 
     def rescale(u: jax.Array, param: jax.Array) -> jax.Array:
-        own, wanted = elementwise.rms(u), elementwise.rms(param)
+        own = elementwise.rms(u)
+        wanted = elementwise.rms(param)
         is_zero = (own == 0) | (wanted == 0)
         # The ratio itself could overflow.
         return u / jnp.where(is_zero, 1, own) * jnp.where(is_zero, 1, wanted)

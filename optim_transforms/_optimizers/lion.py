@@ -52,5 +52,6 @@ def _scale_by_lion(b1: Setting, b2: Setting, dtype: DType | None) -> Transformat
     def signed(g: jax.Array, mu: jax.Array, b1: Scalar, b2: Scalar) -> Any:
         return sign(moving_average(mu, g, b1)), {"mu": moving_average(mu, g, b2)}
 
-    buffers, settings = {"mu": Buffer(dtype=dtype)}, {"b1": b1, "b2": b2}
+    buffers = {"mu": Buffer(dtype=dtype)}
+    settings = {"b1": b1, "b2": b2}
     return build(Declaration(signed, LionState, buffers, settings, statistics=("mu",)))

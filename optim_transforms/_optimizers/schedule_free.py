@@ -83,7 +83,8 @@ def _warmed_up(rate: Setting, steps: Any) -> Setting:
     length = number("warmup_steps", steps)
 
     def value(time: Time) -> Scalar:
-        taken, whole = jnp.asarray(time.taken, float), jnp.asarray(length, float)
+        taken = jnp.asarray(time.taken, float)
+        whole = jnp.asarray(length, float)
         return cast(rate(time), float) * jnp.where(
             taken < whole, elementwise.divide(taken, whole), 1
         )

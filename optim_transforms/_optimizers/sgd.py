@@ -111,7 +111,8 @@ def nesterov(
         >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
         [-3.]
     """
-    rate, decay = setting("learning_rate", learning_rate), setting("momentum", momentum, DECAY)
+    rate = setting("learning_rate", learning_rate)
+    decay = setting("momentum", momentum, DECAY)
     return optimizer_with_rate_inside(rate, momentum_blocks.look_ahead(rate, decay, form))
 
 

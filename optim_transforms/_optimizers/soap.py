@@ -72,7 +72,8 @@ def soap(
         >>> print(jnp.diag(tx.update(grads, state)[0]).round(2))
         [-1. -1.]
     """
-    rate, eps = setting("learning_rate", learning_rate), setting("eps", eps)
+    rate = setting("learning_rate", learning_rate)
+    eps = setting("eps", eps)
     decays = setting("b1", b1, DECAY), setting("b2", b2, DECAY)
     checks.step("every", every, least=1, traceable=True)
     checks.integer("max_side", max_side, least=0)
@@ -120,11 +121,13 @@ def _scale_by_soap(
         nu_weight: jax.Array,
         **held: Any,
     ) -> Any:
-        g, bases = elementwise.bounded_norm(g), [held[f"{side}_basis"] for side in _SIDES]
+        g = elementwise.bounded_norm(g)
+        bases = [held[f"{side}_basis"] for side in _SIDES]
         h = jnp.where(step > 0, _rotate(g, *bases), 0)
         mu = moving_average(held["rotated_mu"], h, b1)
         nu = moving_average(held["rotated_nu"], elementwise.abs_square(h), b2)
-        mean, spread = divide(mu, mu_weight), root(divide(nu, nu_weight)) + eps
+        mean = divide(mu, mu_weight)
+        spread = root(divide(nu, nu_weight)) + eps
         # A refresh can turn M into entries where V is 0, so |N| is clipped to 1/√(1-β₂).
         clipped = divide(mean, jnp.maximum(spread, jnp.abs(mean) * (1 - b2) ** 0.5))
         output = _rotate_back(jnp.where(spread == 0, 0, clipped), *bases)

@@ -17,13 +17,16 @@ from optim_transforms._core.matrix import Matrix
 
 def check_fits(matrix: Matrix, name: str, shape: tuple[int, ...], argument: str) -> None:
     """Refuses a `matrix` that does not describe an array of `shape`."""
-    axes, rank = matrix.inputs + matrix.outputs, len(shape)
-    if outside := [axis for axis in axes if not -rank <= axis < rank]:
+    axes = matrix.inputs + matrix.outputs
+    rank = len(shape)
+    outside = [axis for axis in axes if not -rank <= axis < rank]
+    if outside:
         fault = f"it has no axis {outside[0]}"
     elif len({axis % rank for axis in axes}) < len(axes):
         fault = "an axis is named twice"
     else:
-        outputs, blocks = math.prod(shape[axis] for axis in matrix.outputs), matrix.blocks
+        outputs = math.prod(shape[axis] for axis in matrix.outputs)
+        blocks = matrix.blocks
         if outputs == sum(blocks) if isinstance(blocks, tuple) else outputs % blocks == 0:
             return
         fault = f"its {outputs} outputs do not divide into {blocks} blocks"
@@ -43,7 +46,8 @@ def pieces(matrix: Matrix, shape: tuple[int, ...]) -> list[tuple[Matrix, tuple[i
     if not isinstance(matrix.blocks, tuple):
         return [(matrix, shape)]
     whole = dataclasses.replace(matrix, blocks=1)
-    batch, inputs = batch_shape(whole, shape)[:-1], sides(whole, shape)[0]
+    batch = batch_shape(whole, shape)[:-1]
+    inputs = sides(whole, shape)[0]
     return [(Matrix((-2,), (-1,)), (*batch, inputs, size)) for size in matrix.blocks]
 
 

@@ -69,7 +69,8 @@ def _doubts(
             doubt = _doubt_of_role(reader, parts, reading, stacks, has_layers=has_layers)
         if doubt:
             doubtful[doubt].append(name)
-    if heads := _possible_heads(reader, read, given):
+    heads = _possible_heads(reader, read, given)
+    if heads:
         doubtful["may be the output layer, since no leaf is named as a head"] = heads
     return doubtful
 
@@ -131,7 +132,8 @@ def _doubt_of_role(
 
 
 def _doubt(reader: Reader, parts: Parts, reading: Reading, *, is_transposed: bool) -> str | None:
-    shape, matrix = reader.shapes[parts], reading.matrix
+    shape = reader.shapes[parts]
+    matrix = reading.matrix
     sibling = reader.shapes.get((*parts[:-1], "a" + parts[-1][1:]), ())
     if not matrix:
         is_factor = parts[-1][:1] == "b" and len(shape) > 1 and sibling[-1:] == shape[-2:-1]

@@ -76,7 +76,8 @@ def finder(overrides: Routing | None, layout: str | None = None, *, by_role: boo
 
 def embeddings(params: PyTree) -> list[str]:
     """The names of the embeddings, the tables of positions and the learned tokens."""
-    reader, leaves = _reader(params, "pytorch"), paths.named_leaves(params)
+    reader = _reader(params, "pytorch")
+    leaves = paths.named_leaves(params)
 
     def is_table(parts: names.Parts, parent: Any) -> bool:
         if len(reader.shapes.get(parts, ())) < 2 or reader.is_head(parts):
@@ -110,7 +111,8 @@ def _read(params: PyTree, given: dict[str, Reading], reader: Reader) -> dict[str
     for (name, leaf), parent in zip(leaves.items(), layouts.parents(params), strict=True):
         if name in given:
             continue
-        if reading := reader.read(names.split(name), jnp.ndim(leaf), parent):
+        reading = reader.read(names.split(name), jnp.ndim(leaf), parent)
+        if reading:
             read[name] = reading
         else:
             ambiguous.append(name)

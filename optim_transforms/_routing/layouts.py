@@ -15,7 +15,8 @@ from optim_transforms._routing import names
 from optim_transforms._routing.names import WIDEST_WINDOW, Kernels, Parts, Shape
 from optim_transforms._routing.tables import Reading
 
-IN_OUT, OUT_IN = Matrix(inputs=(0,), outputs=(1,)), Matrix(inputs=(1,), outputs=(0,))
+IN_OUT = Matrix(inputs=(0,), outputs=(1,))
+OUT_IN = Matrix(inputs=(1,), outputs=(0,))
 UNNAMED = Reading(IN_OUT, "rank 2, as (in, out)")
 
 
@@ -26,7 +27,9 @@ class Reader:
     """
 
     def __init__(self, shapes: dict[Parts, Shape], *, by_role: bool = True) -> None:
-        self.shapes, self.kernels, self.by_role = shapes, Kernels(shapes), by_role
+        self.shapes = shapes
+        self.kernels = Kernels(shapes)
+        self.by_role = by_role
         self._shared = names.common_length(shapes)
 
     def read(self, parts: Parts, rank: int, parent: Any) -> Reading | None:
@@ -141,7 +144,8 @@ class PyTorchReader(Reader):
         return self._higher_rank(parts) if parts[-1] == "weight" else None
 
     def _higher_rank(self, parts: Parts) -> Reading | None:
-        shape, bias = self.shapes[parts], self._bias(parts)
+        shape = self.shapes[parts]
+        bias = self._bias(parts)
         rest = tuple(range(2, len(shape)))
         convolution = Reading(Matrix((1, *rest), (0,)), "PyTorch's convolution")
         transposed = Reading(Matrix((0, *rest), (1,)), "PyTorch's transposed convolution")
@@ -163,7 +167,8 @@ class PyTorchReader(Reader):
         """Hugging Face's GPT-2 stores (in, out). nanoGPT has the same names, and (out, in)."""
         scopes = (parts[:depth] for depth in range(len(parts), -1, -1))
         known = self._inputs_come_first
-        if (first := next((known[scope] for scope in scopes if scope in known), None)) is None:
+        first = next((known[scope] for scope in scopes if scope in known), None)
+        if first is None:
             return None
         rows, columns = ((len(self.shapes[parts]) - back,) for back in (2, 1))
         if first:
@@ -175,8 +180,10 @@ class PyTorchReader(Reader):
         """What the layers that are not square say, for themselves and for the scopes above."""
         known: dict[Parts, bool] = {}
         for parts, shape in self.shapes.items():
-            if (module := _gpt2_module(parts)) and len(shape) > 1 and shape[-2] != shape[-1]:
-                bias, widens = self._bias(parts), shape[-1] > shape[-2]
+            module = _gpt2_module(parts)
+            if module and len(shape) > 1 and shape[-2] != shape[-1]:
+                bias = self._bias(parts)
+                widens = shape[-1] > shape[-2]
                 first = bias[-1] == shape[-1] if bias else widens == _GPT2_WIDENS[module]
                 for depth in range(len(parts) + 1):
                     known.setdefault(parts[:depth], first)

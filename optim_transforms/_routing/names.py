@@ -197,8 +197,10 @@ class Kernels:
 
     def _by_bias(self, parts: Parts, bias: Shape) -> Matrix | None:
         """A bias has the stack's axes and then the outputs', which may be several."""
-        shape, stacked = self._shapes[parts], len(bias) - 1
-        rank, split = len(shape), len(shape) - len(bias)
+        shape = self._shapes[parts]
+        stacked = len(bias) - 1
+        rank = len(shape)
+        split = len(shape) - len(bias)
         is_stack = split > 0 and bias == (*shape[:stacked], shape[-1])
         is_general = split > 0 and stacked > 0 and bias == shape[split:]
         if is_stack and is_general:

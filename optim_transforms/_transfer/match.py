@@ -129,7 +129,8 @@ def same_stages(new: Stage, old: Stage | None, sources: Sources) -> dict[Stage, 
 def _in_other_groups(new: Stage, old: Stage) -> bool:
     if new.group is None or old.group is None:
         return False
-    ours, theirs = new.group.members, old.group.members
+    ours = new.group.members
+    theirs = old.group.members
     return ours != theirs and ours.isdisjoint(theirs)
 
 
@@ -152,7 +153,8 @@ def _check_block(node: Stage, found: list[SavedBuffer], missing: list[str]) -> N
             f"{paths.label(missing[0])}, which is missing or new. {apart}"
         )
     for source in found:
-        where, shape = paths.label(source.name), shape_of(node.buffers[source.field][source.name])
+        where = paths.label(source.name)
+        shape = shape_of(node.buffers[source.field][source.name])
         if shape_of(source.array) != shape:
             raise ValueError(
                 f"The old state's {source.field!r} for {where} has shape "

@@ -47,7 +47,8 @@ class Quantity(NamedTuple):
 def held(node: Stage, field: str) -> Quantity:
     """What one of a stage's buffers holds."""
     is_common = isinstance(node.value, _COMMON) or node.kind in optax_states.ALIKE
-    if names := user_buffers(node):
+    names = user_buffers(node)
+    if names:
         statistic = f"a rule's {field!r}, one of {', '.join(names)},"
     elif is_common and field in STATISTICS:
         statistic = STATISTICS[field]
@@ -109,7 +110,8 @@ def _is_corrected(maximum: Stage) -> bool:
     if not maximum.is_ours:
         return maximum.kind in optax_states.CORRECTED_MAXIMUM
     *_, root = maximum.lineage()
-    nodes, corrections = list(root.walk()), state_tree.corrected_averages(root)
+    nodes = list(root.walk())
+    corrections = state_tree.corrected_averages(root)
     earlier = (n for n in nodes[: nodes.index(maximum)][::-1] if n.buffers or n in corrections)
     return next(earlier, None) in corrections
 

@@ -43,7 +43,8 @@ class StepCounts:
         """The steps behind a node, or `None` if it starts fresh."""
         if self.sources[node]:
             return max(source.step for source in self.sources[node])
-        if (optimizer := _routed_under(node)) is not None:
+        optimizer = _routed_under(node)
+        if optimizer is not None:
             # One side of Muon's routing may start afresh, but its schedules go on.
             steps = self.infer_step(optimizer)
             if steps is not None and self._starts_fresh(node):
@@ -60,20 +61,24 @@ class StepCounts:
             return max(own)
         if is_run and self.old is None:
             return self.overall
-        if (steps_of_members := self._as_before(node)) is not None:
+        steps_of_members = self._as_before(node)
+        if steps_of_members is not None:
             return steps_of_members
-        depth, scopes = accumulators(node), list(node.lineage())
+        depth = accumulators(node)
+        scopes = list(node.lineage())
         for scope in (scope for scope in scopes if scope.labels == node.labels):
             peers = [other for other in scope.walk() if accumulators(other) == depth]
             if not is_run and not node.groups:
                 # Outside `grouped`, a stage has seen the steps before any leaf's start too.
                 for run in (n for n in peers if isinstance(n.value, GroupedState) and not n.labels):
                     return self.infer_step(run)
-            if carried := self._steps(peers):
+            carried = self._steps(peers)
+            if carried:
                 return max(carried)
         alike = self._under_same_labels(node)
         at_depth = counts(other for other in alike if accumulators(other) == depth)
-        if carried := at_depth or counts(alike if node.labels else []):
+        carried = at_depth or counts(alike if node.labels else [])
+        if carried:
             return max(carried)
         if self._is_ambiguous(node):
             return self._stated(node)
@@ -103,7 +108,8 @@ class StepCounts:
             nodes = list(scope.walk())
             if self._steps(nodes):
                 return False
-            if names := {name for n in nodes for arrays in n.buffers.values() for name in arrays}:
+            names = {name for n in nodes for arrays in n.buffers.values() for name in arrays}
+            if names:
                 if any(not n.buffers.keys().isdisjoint(n.statistics) for n in nodes):
                     return True
                 if self.trained and names.isdisjoint(self.trained):

@@ -99,14 +99,17 @@ def _overall_step(old: Stage, step: int | None) -> int:
 
 
 def _without(pattern: str, run: SavedRun, new: Stage) -> SavedRun:
-    saved, unknown = run.saved, run.unknown
-    if names := set(patterns.select(pattern, {*run.idle, *(s.name for s in saved)})):
+    saved = run.saved
+    unknown = run.unknown
+    names = set(patterns.select(pattern, {*run.idle, *(s.name for s in saved)}))
+    if names:
         kept = [source for source in saved if source.name not in names]
         # A stage that loses all its buffers starts fresh as a whole.
         emptied = {source.node for source in saved} - {source.node for source in kept}
         unknown = [(node, field) for node, field in unknown if node not in emptied]
         return run._replace(saved=kept, idle=set(run.idle) - names, unknown=unknown)
-    if fields := patterns.select(pattern, {*(s.field for s in saved), *(f for _, f in unknown)}):
+    fields = patterns.select(pattern, {*(s.field for s in saved), *(f for _, f in unknown)})
+    if fields:
         # If only some leaves lose a moment, as from AdamW to Muon, the others cannot do without it.
         needed = {
             (quantities.held(stage, field), name)
@@ -235,7 +238,8 @@ def _refuse_other_loss_scale(sources: Sources) -> None:
     for node, taken in sources.items():
         if not (taken and node.fields(Role.TALLY) and taken[0].node):
             continue
-        old, new = scales(taken[0].node), scales(node)
+        old = scales(taken[0].node)
+        new = scales(node)
         if len(old) != len(new) and math.prod(old) != math.prod(new):
             raise ValueError(
                 "The accumulated gradients have another loss scale than the new optimizer expects. "
@@ -310,8 +314,10 @@ def _rescaled(gap: Any, old: Any, new: Any) -> Any:
 
 
 def _tree_like(node: Stage, field: str, value: Any) -> Any:
-    arrays, (targets, structure) = jax.tree.leaves(value), jax.tree.flatten(node.shared[field])
-    if (old := list(map(jnp.shape, arrays))) != (new := list(map(jnp.shape, targets))):
+    arrays = jax.tree.leaves(value)
+    targets, structure = jax.tree.flatten(node.shared[field])
+    old = list(map(jnp.shape, arrays))
+    if old != (new := list(map(jnp.shape, targets))):
         if node.roles[field] in (Role.REPORT, Role.WINDOW):
             return node.shared[field]
         raise ValueError(
@@ -325,7 +331,8 @@ def _stored_like(value: Any, target: Any, seed: str) -> Any:
     """A buffer in the storage of `target`."""
     if type(target) is tuple:
         return tuple(_stored_like(*pair, seed) for pair in zip(value, target, strict=True))
-    arrays, (targets, structure) = jax.tree.leaves(value), jax.tree.flatten(target)
+    arrays = jax.tree.leaves(value)
+    targets, structure = jax.tree.flatten(target)
     if isinstance(value, Quantized) == isinstance(target, Quantized):
         return jax.tree.unflatten(structure, map(_like, arrays, targets))
     (array,) = jax.tree.leaves(storage.values(value))

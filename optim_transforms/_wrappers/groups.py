@@ -199,7 +199,8 @@ def _check_members(groups: list[Group], state: GroupedState, model: PyTree) -> N
         )
     named = paths.named_leaves(model)
     for group, old in zip(groups, state.groups, strict=True):
-        if moved := (freezing.members(old) & named.keys()) ^ group.factors.keys():
+        moved = (freezing.members(old) & named.keys()) ^ group.factors.keys()
+        if moved:
             raise ValueError(
                 f"The state has {paths.label(min(moved))} in another group, or frozen. {remedy}"
             )
@@ -224,7 +225,8 @@ def _factor(name: str, value: Any) -> Factor:
         raise ValueError(f"{name} must hold real numbers, got {array.dtype}")
     if isinstance(array, np.ndarray):
         array = array.astype(float)
-        if (wrong := array[~(np.isfinite(array) & (array >= 0))]).size:
+        wrong = array[~(np.isfinite(array) & (array >= 0))]
+        if wrong.size:
             raise ValueError(f"{name} must be finite and at least 0, got an entry of {wrong[0]}")
     return Factor(name, array)
 

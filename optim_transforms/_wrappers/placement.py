@@ -82,7 +82,8 @@ def _placed(
 
     def init(params: PyTree) -> Any:
         params = protocol.read_refs(params)
-        if not (arrays := named_arrays(params)):
+        arrays = named_arrays(params)
+        if not arrays:
             return inner.init(params)  # for `optax.tree_map_params`
 
         def new_state(arrays: dict[str, Any]) -> Any:
@@ -118,7 +119,8 @@ def _placed(
 
 def _split(array: Any, name: str) -> Sharding:
     """The sharding of `array` with the mesh axis `name` added, on a whole axis if there is one."""
-    mesh, spec = array.sharding.mesh, sharding.axes_of_each(array.sharding.spec, array.ndim)
+    mesh = array.sharding.mesh
+    spec = sharding.axes_of_each(array.sharding.spec, array.ndim)
 
     def fits(at: int) -> bool:
         names = (*spec[at], name)

@@ -43,7 +43,8 @@ class Compensation:
     def exact(self, states: list[CompensatedState], halves: Arrays) -> Arrays:
         """The float32 parameters that the half-precision ones stand for."""
         kept = _kept(states)
-        if unmatched := sorted(halves.keys() ^ kept.keys()):
+        unmatched = sorted(halves.keys() ^ kept.keys())
+        if unmatched:
             raise ValueError(
                 f"{paths.label(unmatched[0])} had another precision when compensated's init "
                 "saw it. Call init with the parameters that update gets, and put compensated "

@@ -38,7 +38,8 @@ def matching(*patterns: str, exclude: str | Sequence[str] = ()) -> Callable[[PyT
     unwanted = as_tuple("exclude", exclude)
 
     def mask(params: PyTree) -> PyTree:
-        named, every = paths.named_leaves(params), paths.every_name(params)
+        named = paths.named_leaves(params)
+        every = paths.every_name(params)
         if not named:
             return params
         picked = matched("matching", wanted, every)
@@ -75,7 +76,8 @@ def layer_decay(
         >>> ot.layer_decay(params, 0.5, "layer_*")
         {'embedding': 0.125, 'layer_0': 0.25, 'layer_1': 0.5}
     """
-    base, named = number("decay", decay, FRACTION), paths.named_leaves(params)
+    base = number("decay", decay, FRACTION)
+    named = paths.named_leaves(params)
     shapes = {name: jnp.shape(leaf) for name, leaf in named.items() if dtypes.is_floating(leaf)}
     table = {pattern: pattern for pattern in as_tuple("layers", layers)}
     found = look_up("layers", table, list(shapes))
@@ -102,7 +104,8 @@ def layer_decay(
 
 
 def _layer_number(pattern: str, name: str) -> int:
-    if digits := re.match(r"\d+", from_first_star(pattern, name)):
+    digits = re.match(r"\d+", from_first_star(pattern, name))
+    if digits:
         return int(digits[0])
     raise ValueError(
         f"{paths.label(name)} matches {pattern!r} in layers=, but no layer number begins where its "

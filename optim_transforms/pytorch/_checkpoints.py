@@ -81,7 +81,8 @@ def import_state(
     _state_dict.check_origins(origins, steps, shapes, "convert does not use that name")
     first = {path: sources[0] for path, sources in origins.items()}
     _state_dict.check_kinds(_state_dict.imitated(new), {p: kinds[n] for p, n in first.items()})
-    if dropped := sorted(frozen & origins.keys()):
+    dropped = sorted(frozen & origins.keys())
+    if dropped:
         raise ValueError(
             f"state_dict has buffers for {paths.label(dropped[0])}, which would be dropped: tx "
             "freezes it. Take it out of frozen=, or its entry out of state_dict."
@@ -205,7 +206,8 @@ def export_state(
     keys = _state_dict.keys_by_name(param_groups, names := list(names))
     kinds = _state_dict.kinds_of(param_groups, names, {})
     groups = _state_dict.group_of(param_groups, names)
-    root, leaves = read.parse_users_state("state", state, params), state_tree.named_arrays(params)
+    root = read.parse_users_state("state", state, params)
+    leaves = state_tree.named_arrays(params)
     saved = _buffers(root, leaves)
     steps = {path: max(source.step for source in own.values()) for path, own in saved.items()}
     # A leaf that has moved, and has no buffer, must not start afresh in PyTorch.
@@ -214,7 +216,8 @@ def export_state(
     trained, imitated, constants = state_tree.trace_init(tx, params, _facts)
     for path in trained - saved.keys():
         if taken.get(path) and dtypes.is_floating(leaves[path]) and hasattr(leaves[path], "shape"):
-            saved[path], steps[path] = {}, taken[path]
+            saved[path] = {}
+            steps[path] = taken[path]
 
     def run(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return _convert.run_backwards(convert, params, arrays, keys)
@@ -308,7 +311,8 @@ def _check_known(saved: Mapping[str, Mapping[str, Any]], kind: str) -> None:
 def _to_numpy(source: SavedBuffer, param: Any, kind: str) -> np.ndarray:
     is_paired = dtypes.is_complex(param) and kind not in _state_dict.PLAIN
     array = dtypes.widen_half(storage.values(source.array))
-    if (shape := jnp.shape(array)) != (needed := jnp.shape(param) + (2,) * is_paired):
+    shape = jnp.shape(array)
+    if shape != (needed := jnp.shape(param) + (2,) * is_paired):
         raise ValueError(
             f"The state's {source.field!r} for {paths.label(source.name)} has shape {shape}, but "
             f"PyTorch's {kind} needs {needed}. Use the optimizer of ot.pytorch."

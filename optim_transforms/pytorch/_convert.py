@@ -74,7 +74,8 @@ def run_backwards(
         n: np.full(np.shape(p), np.nan, "float32") for n, p in floating.items() if n not in arrays
     }
     converted = convert(paths.replace_leaves(params, absent | dict(arrays)))
-    if missing := [n for n in names if not isinstance(converted, Mapping) or n not in converted]:
+    missing = [n for n in names if not isinstance(converted, Mapping) or n not in converted]
+    if missing:
         raise ValueError(
             f"convert gives no array for {missing[0]!r}. It must return a dict with each of names."
         )

@@ -70,7 +70,8 @@ def sgd(
         >>> print(tx.update(jnp.array([4.0]), tx.init(jnp.zeros(1)))[0])
         [-2.]
     """
-    rate, decay = setting("lr", lr), setting("momentum", momentum, DECAY)
+    rate = setting("lr", lr)
+    decay = setting("momentum", momentum, DECAY)
     damp = setting("dampening", dampening, FRACTION)
     checks.nesterov(nesterov, has_momentum=not decay.is_zero)
     first = gradient(maximize, weight_decay)
@@ -294,7 +295,8 @@ def nadam(
         >>> print(f"{tx.update(jnp.array(4.0), tx.init(jnp.zeros(())))[0]:.3f}")
         -1.056
     """
-    (b1, b2), pace = split_betas(betas), setting("momentum_decay", momentum_decay)
+    b1, b2 = split_betas(betas)
+    pace = setting("momentum_decay", momentum_decay)
 
     def ramp(ahead: int) -> Setting:
         # PyTorch knows only the present settings, and uses them for the next step too.

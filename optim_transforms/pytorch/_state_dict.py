@@ -95,7 +95,8 @@ def keys_by_name(groups: Groups, names: Sequence[str]) -> dict[str, Any]:
         theirs, ours = ([_WRAPPERS.sub("", name) for name in each] for each in (own, names))
         if set(theirs) == set(ours) and theirs != ours:
             at = next(at for at, name in enumerate(ours) if name != theirs[at])
-            given, stored = names[at], own[at]
+            given = names[at]
+            stored = own[at]
             raise ValueError(
                 f"names has {given!r} where the optimizer has {stored!r}. List the names in the "
                 "optimizer's order, group after group."
@@ -133,7 +134,8 @@ def check_origins(
 ) -> None:
     """Refuses a conversion that drops a trained array, or joins arrays of different ages."""
     used = {name for sources in origins.values() for name in sources}
-    if unused := [name for name in trained if name not in used]:
+    unused = [name for name in trained if name not in used]
+    if unused:
         raise ValueError(
             f"The buffers of {unused[0]!r} would be dropped: {remedy}, or convert joins it to a "
             "parameter that has no state."

@@ -35,14 +35,14 @@ def scale_by_inverse_curvature(method: Method, **settings: Setting) -> Transform
     ) -> tuple[PyTree, CurvatureState]:
         checks.state(state, CurvatureState)
         saved = {} if state.direction is None else {"direction": state.direction}
-        here, next_step = (
-            System(method, updates, params, extra, saved),
-            optax.safe_increment(state.step),
-        )
-        if not (space := here.space).size:
+        here = System(method, updates, params, extra, saved)
+        next_step = optax.safe_increment(state.step)
+        space = here.space
+        if not space.size:
             return here.updates, state._replace(step=next_step)
 
-        time, g = Time.of(state.step, extra), here.gradient
+        time = Time.of(state.step, extra)
+        g = here.gradient
         values = {name: cast(value(time), space.dtype) for name, value in settings.items()}
         if "momentum" in values:
             g = optax.tree.add_scale(

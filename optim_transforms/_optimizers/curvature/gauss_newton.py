@@ -51,7 +51,8 @@ def gauss_newton(
         >>> print(f"{w:.4f}")
         -2.0000
     """
-    rate, damping = setting("learning_rate", learning_rate), setting("damping", damping)
+    rate = setting("learning_rate", learning_rate)
+    damping = setting("damping", damping)
     method = gauss_newton_method(residuals, solver, max_iterations)
     checks.flags(adaptive=adaptive)
     rounds = 0 if corrections is None else corrections

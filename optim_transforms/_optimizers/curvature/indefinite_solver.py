@@ -39,7 +39,8 @@ def by_sign(matrix: jax.Array, target: jax.Array, noise: float) -> jax.Array:
 
     With S the sign of M, |M| is SM, and the sign of |M| less the cut tells which directions stay.
     """
-    size, eye = elementwise.rms(matrix) * len(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)
+    size = elementwise.rms(matrix) * len(matrix)
+    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
     unit = elementwise.divide((matrix + matrix.T) / 2, size)
     # Each round multiplies a small eigenvalue by 1.5. These lift a hundredth of the cut to 1.
     rounds = math.ceil(math.log(100 / noise, 1.5)) + 6

@@ -72,10 +72,8 @@ def natural_gradient(
         more.update(momentum=setting("momentum", momentum, DECAY))
     if max_kl is not None:
         more.update(max_kl=setting("max_kl", max_kl, POSITIVE), rate=rate)
-    method, damping = (
-        fisher_method(model, likelihood, solver, max_iterations),
-        setting("damping", damping),
-    )
+    method = fisher_method(model, likelihood, solver, max_iterations)
+    damping = setting("damping", damping)
     checks.flags(adaptive=adaptive)
     if not adaptive:
         return make_optimizer(

@@ -38,7 +38,8 @@ def newton(
         >>> print(tx.update(-2 * w, tx.init(w), w, batch=None)[0])
         [1.]
     """
-    rate, damping = setting("learning_rate", learning_rate), setting("damping", damping)
+    rate = setting("learning_rate", learning_rate)
+    damping = setting("damping", damping)
     method = hessian_method(loss, solver, max_iterations)
     checks.flags(adaptive=adaptive)
     if adaptive:

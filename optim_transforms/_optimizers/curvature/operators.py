@@ -16,9 +16,11 @@ from optim_transforms._optimizers.curvature.jacobian import Linear, formed, line
 from optim_transforms._optimizers.curvature.vectors import Vector
 
 # The side of the largest matrix that "auto" factors, and of the largest that anyone may.
-_AUTO_SIDE, _LARGEST_SIDE = 1024, 8192
+_AUTO_SIDE = 1024
+_LARGEST_SIDE = 8192
 # The same for the number of entries in the sample-space solver's Jacobian.
-_AUTO_ENTRIES, _MOST_ENTRIES = 2**24, 2**30
+_AUTO_ENTRIES = 2**24
+_MOST_ENTRIES = 2**30
 # Vectors whose cosine is above this differ only by a factor and by their rounding.
 _PARALLEL = 0.999
 _IDENTITY = likelihoods.Metric(lambda z: z, lambda z: z)
@@ -153,7 +155,9 @@ def pick_solver(
     name: str, curvature: Curvature, point: Vector, damping: Scalar, max_iterations: Any
 ) -> solvers.Solver:
     """The solver called `name`, if the problem's size allows it."""
-    size, rows, combine_rows = optax.tree.size(point), curvature.rows, curvature.combine_rows
+    size = optax.tree.size(point)
+    rows = curvature.rows
+    combine_rows = curvature.combine_rows
     product = solvers.damped(curvature.times, damping)
     if name == "auto":
         few_rows = (

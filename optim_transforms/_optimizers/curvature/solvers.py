@@ -52,7 +52,8 @@ def solve(solver: Solver, product: Product, target: Vector) -> Solution:
         product, target, on_unit_scale, symmetric=True, has_aux=True
     )
     unit, peak = vectors.unit_peak(target)
-    unit_v, length = [a / peak for a in v], vectors.dot(unit, unit)
+    unit_v = [a / peak for a in v]
+    length = vectors.dot(unit, unit)
     error = optax.tree.add_scale(product(unit_v), -1, unit)
     residual = elementwise.root(elementwise.divide(vectors.dot(error, error), length))
     descends = (vectors.dot(unit, unit_v) > 0) | (length == 0)
@@ -164,7 +165,8 @@ def _iterate(product: Product, g: Vector, max_iterations: Any, precondition: Pro
             steepest=jnp.maximum(old.steepest, curvature),
         )
 
-    guess, count = precondition(g), jnp.zeros_like(length, jnp.int32)
+    guess = precondition(g)
+    count = jnp.zeros_like(length, jnp.int32)
     first = _Iterate(
         count, length > 0, optax.tree.scale(0, g), g, guess, vectors.dot(g, guess), 0 * length
     )
@@ -184,7 +186,8 @@ def sample_space(
     That formula loses digits when δ is small. As the preconditioner of conjugate gradients it
     gets them back, usually in two or three iterations.
     """
-    dtype, damping = like[0].dtype, jax.lax.stop_gradient(damping)
+    dtype = like[0].dtype
+    damping = jax.lax.stop_gradient(damping)
     x = rows(lambda unit: vectors.ravel(combine_rows(unit)), jnp.zeros(count, dtype))
     x = jax.lax.stop_gradient(x)
     gram = full(x, x.T)

@@ -73,7 +73,8 @@ class System:
         for leaf in aligned.leaves:
             for name in saved if leaf.update is not None else ():
                 leaves.check_stored(leaf.name, name, leaf.buffers[name], leaf.update.shape)
-        self._method, self.updates = method, aligned.tree(leaf.update for leaf in aligned.leaves)
+        self._method = method
+        self.updates = aligned.tree(leaf.update for leaf in aligned.leaves)
         self.space = Subspace(self.updates)
         if self.space.size:
             # Curvature computed in half precision would be mostly rounding.
@@ -116,12 +117,14 @@ def transformation(
 
 
 def _refuse_hidden(params: PyTree) -> None:
-    if absent := freezing.hidden_leaves(params):
+    absent = freezing.hidden_leaves(params)
+    if absent:
         raise ValueError(
             f"A curvature method calls the whole model, but grouped's frozen= or starts= hides "
             f"{paths.label(min(absent))} from it. To freeze a leaf, give it a None gradient."
         )
-    if hidden := set(paths.every_name(params)) - set(paths.flatten_with_names(params)[0]):
+    hidden = set(paths.every_name(params)) - set(paths.flatten_with_names(params)[0])
+    if hidden:
         raise ValueError(
             f"A curvature method calls the model, but optax.masked or optax.partition hides "
             f"{paths.label(min(hidden))} from it. To freeze a leaf, give it a None gradient, or "

@@ -55,7 +55,8 @@ def orthogonalize(
         >>> print(jnp.diag(tx.update(grads, tx.init(grads))[0]).round(1))
         [0.7 0.7]
     """
-    function, dtype = checked("coefficients", coefficients), checks.matmul_dtype(matmul_dtype)
+    function = checked("coefficients", coefficients)
+    dtype = checks.matmul_dtype(matmul_dtype)
     return orthogonalize_routed(finder(matrices, layout), function, dtype)
 
 
@@ -151,7 +152,8 @@ def second_moment_by_neuron(found: Routing, decay: Setting) -> Transformation:
         nu = store("nu", elementwise.moving_average(nu, square, decay))
         return sharding.like(jnp.broadcast_to(nu, x.shape), x)
 
-    buffers, settings = {"nu": Buffer(squares=True, shape=shape)}, {"decay": decay}
+    buffers = {"nu": Buffer(squares=True, shape=shape)}
+    settings = {"decay": decay}
     return build(
         Declaration(average, SecondMomentState, buffers, settings, routing=Finder.of(found))
     )
@@ -179,12 +181,15 @@ def chain_holding_idle(
     found: Routing, direction: Sequence[AnyTransformation], rest: Sequence[AnyTransformation]
 ) -> Transformation:
     """`optax.chain(*direction, *rest)`, where an idle matrix enters `rest` as zeros."""
-    first, second, cut = optax.chain(*direction), optax.chain(*rest), len(direction)
+    first = optax.chain(*direction)
+    second = optax.chain(*rest)
+    cut = len(direction)
 
     def update(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         steps, before = first.update(gradients, state[:cut], params, **extra)
         hold = leaves.traced_once_per_shape(_held, static_argnums=2)
-        own, given = paths.named_leaves(steps), paths.named_leaves(gradients)
+        own = paths.named_leaves(steps)
+        given = paths.named_leaves(gradients)
         held = {name: hold(own[name], gradient, found[name]) for name, gradient in given.items()}
         steps = paths.replace_leaves(steps, held)
         steps, after = second.update(steps, state[cut:], params, **extra)

@@ -13,7 +13,8 @@ from optim_transforms._numerics.products import adjoint, full
 Bands = list[jax.Array]
 
 # A symmetric product is cut into at most this many tiles a side, each at least this large.
-_MOST_BANDS, _LEAST_BAND = 4, 128
+_MOST_BANDS = 4
+_LEAST_BAND = 128
 
 
 def to_bands(x: jax.Array) -> Bands:
@@ -83,7 +84,8 @@ class Half:
         result = _one_pass(self, left, right)
         if not self.is_split:
             return result
-        left_low, right_low = left - self.round(left), right - self.round(right)
+        left_low = left - self.round(left)
+        right_low = right - self.round(right)
         return result + (_one_pass(self, left_low, right) + _one_pass(self, left, right_low))
 
     def symmetric(self, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -100,7 +102,8 @@ class Half:
         x = x.mT if _is_tall(x) else x
         if not self.is_split:
             return self.symmetric(x, x.mT)
-        whole, low = dataclasses.replace(self, is_split=False), x - self.round(x)
+        whole = dataclasses.replace(self, is_split=False)
+        low = x - self.round(x)
         cross = whole.product(low, x.mT)
         return whole.gram(x) + (cross + cross.mT + whole.gram(low))
 

@@ -54,7 +54,9 @@ def polar_express(steps: int = 5) -> Table:
         [8.1566, -22.4833, 15.8788]
     """
     checks.integer("steps", steps, least=1)
-    low, high, rows = _SMALLEST, 1.0, []
+    low = _SMALLEST
+    high = 1.0
+    rows = []
     for step in range(steps):
         row = _nearest_to_one(max(low, _CUSHION * high), high)
         if _CUSHION * high > low:
@@ -91,14 +93,16 @@ def _nearest_to_one(low: float, high: float) -> np.ndarray:
     """Remez's exchange: the error alternates at the ends and at the two stationary points."""
     if low >= (1 - 5e-6) * high:
         return np.array([15, -10, 3]) / (8 * _powers(high))
-    inner, error = np.array([3 * low + high, low + 3 * high]) / 4, np.inf
+    inner = np.array([3 * low + high, low + 3 * high]) / 4
+    error = np.inf
     for _ in range(100):
         system = [[*_powers(x), (-1) ** i] for i, x in enumerate([low, *inner, high])]
         *row, new_error = np.linalg.solve(system, np.ones(4))
         if abs(new_error - error) < 1e-15:
             break
         squares = np.roots([5 * row[2], 3 * row[1], row[0]])
-        inner, error = np.sqrt(np.sort(squares.real)), new_error
+        inner = np.sqrt(np.sort(squares.real))
+        error = new_error
     return np.array(row)
 
 
@@ -131,7 +135,9 @@ def _between_restarts(table: Table) -> list[Table]:
 
 def _polynomial(gram: Bands, row: jax.Array) -> Bands:
     """Z = aI + bA + cA²."""
-    (a, b, c), start, bands = row, 0, []
+    a, b, c = row
+    start = 0
+    bands = []
     for band, square in zip(gram, symmetric(gram, gram), strict=True):
         identity = jnp.eye(band.shape[-2], band.shape[-1], start, band.dtype)
         bands.append(a * jnp.broadcast_to(identity, band.shape) + b * band + c * square)
@@ -152,7 +158,8 @@ def _gram_form(gram: Bands, rows: Table) -> Bands:
     # Z and Q commute only in exact arithmetic. In QZ, and so in a mirrored ZQ, Q's values on the
     # null space multiply Z's errors, which is harmless only while those values are small.
     gains = np.cumprod([abs(a) for a, _, _ in rows[:-1]])
-    ways, choices = [lambda z, _: z, symmetric, whole], [0, *np.where(gains < _SMALL_GAIN, 1, 2)]
+    ways = [lambda z, _: z, symmetric, whole]
+    choices = [0, *np.where(gains < _SMALL_GAIN, 1, 2)]
 
     def step(index: jax.Array, carry: tuple[Bands, Bands]) -> tuple[Bands, Bands]:
         gram, q = carry
@@ -171,7 +178,8 @@ _MOST_GAIN = 42
 _LEAST_GRAM_ROWS = 32
 # How far the later rows may magnify what one pass of bfloat16 does to a singular value, and to one
 # that is 0. The default table reaches 26 and 484, and Polar Express 215 and 984.
-_MOST_SENSITIVITY, _MOST_NOISE_GAIN = 30, 500
+_MOST_SENSITIVITY = 30
+_MOST_NOISE_GAIN = 500
 
 
 def in_16_bits(x: jax.Array, table: Table, half: Half) -> jax.Array:
@@ -204,7 +212,8 @@ def _plain_in_16_bits(x: jax.Array, rows: Table, half: Half) -> jax.Array:
     """A = XXᵀ, and X ← aX + (bA + cA²)X."""
 
     def step(x: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
-        (a, b, c), gram = row, half.gram(x)
+        a, b, c = row
+        gram = half.gram(x)
         if half.is_split or half.dtype == jnp.float16:
             return a * x + half.on_short_side(b * gram + c * half.symmetric(gram, gram), x), None
         # Roundings that all fall the same way move a singular value, and bfloat16's move it far.
@@ -230,7 +239,8 @@ def _gram_form_in_float16(x: jax.Array, rows: Table, half: Half) -> jax.Array:
     for index, (a, b, c) in enumerate(rows):
         z = b * gram + c * half.symmetric(gram, gram)
         if index == 0:
-            s, p = a, z
+            s = a
+            p = z
         else:
             s, p = a * s, a * p + s * z + half.product(z, p)
         if index < len(rows) - 1:
@@ -249,7 +259,8 @@ def _singular_values(table: Table) -> list[np.ndarray]:
 
 @functools.cache
 def _runs_in_float16(table: Table) -> list[Table]:
-    values, starts = _singular_values(table), [0]
+    values = _singular_values(table)
+    starts = [0]
     for index in range(1, len(table)):
         if np.any(np.abs(values[index + 1]) > _MOST_GAIN * np.abs(values[starts[-1]])):
             starts.append(index)
@@ -261,10 +272,13 @@ def _sensitive_rows(table: Table) -> int:
     """The number of first rows that need three passes in bfloat16."""
     *values, result = _singular_values(table)
     with np.errstate(all="ignore"):
-        slope, gain = 1 / np.abs(result).max(), 1.0
+        slope = 1 / np.abs(result).max()
+        gain = 1.0
         for count in range(len(table), 0, -1):
-            (a, b, c), x = table[count - 1], values[count - 1]
-            sensitivity, gain = np.abs(b * x**3 * slope).max(), gain * abs(a)
+            a, b, c = table[count - 1]
+            x = values[count - 1]
+            sensitivity = np.abs(b * x**3 * slope).max()
+            gain = gain * abs(a)
             if not sensitivity <= _MOST_SENSITIVITY or gain > _MOST_NOISE_GAIN:
                 return count
             slope = slope * (a + 3 * b * x**2 + 5 * c * x**4)

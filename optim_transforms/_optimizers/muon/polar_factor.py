@@ -21,7 +21,8 @@ _DEFAULT_DTYPES = {"cpu": jnp.float32, "gpu": jnp.float16, "tpu": jnp.bfloat16}
 # How much of a stack is worked on at once. An accelerator wants large products, and needs a few
 # times this much for their results. A CPU is fastest on one matrix at a time, which stays in its
 # cache, except that the many tiny steps of a small inverse are best shared.
-CPU_PIECE_BYTES, ACCELERATOR_PIECE_BYTES = 4 * 2**20, 32 * 2**20
+CPU_PIECE_BYTES = 4 * 2**20
+ACCELERATOR_PIECE_BYTES = 32 * 2**20
 _SMALL_MATRIX_BYTES = 2**19
 
 

@@ -214,7 +214,8 @@ def normuon(
         108
     """
     factor = checked_scaling(scaling)
-    decay, eps = setting("b2", b2, DECAY), setting("eps", eps)
+    decay = setting("b2", b2, DECAY)
+    eps = setting("eps", eps)
 
     def by_neuron(found: Routing) -> list[Transformation]:
         nu = second_moment_by_neuron(found, decay)
@@ -253,7 +254,8 @@ def _muon_family(
     layout: str | None,
     fallback: AnyTransformation,
 ) -> Transformation:
-    rate, function = setting("learning_rate", learning_rate), checked("coefficients", coefficients)
+    rate = setting("learning_rate", learning_rate)
+    function = checked("coefficients", coefficients)
     dtype = checks.matmul_dtype(matmul_dtype)
     checks.flags(hold_idle=hold_idle)
 

@@ -90,7 +90,8 @@ def _plan(leaves: Sequence[Leaf], matrices: Sequence[Matrix], platform: str) -> 
     # joining them would gather both. A path without its digits tells such leaves apart.
     by_role = sum(sizes) > limit and sum(length > 1 for length in lengths) > 1
 
-    parts, groups = [], collections.defaultdict(list)
+    parts = []
+    groups = collections.defaultdict(list)
     for index, (leaf, matrix, own, shape) in enumerate(pieces):
         if sizes[index] and _goes_alone(leaf.update, matrix, sizes[index]):
             parts.append(_Part((index,), is_alone=True))
@@ -164,7 +165,8 @@ def _in_rounds(
 ) -> list[jax.Array]:
     cuts = list(map(layouts.cut, arrays, matrices))
     pieces = [p for x, m in zip(arrays, matrices, strict=True) for p in layouts.pieces(m, x.shape)]
-    results, never = list(itertools.chain(*cuts)), None
+    results = list(itertools.chain(*cuts))
+    never = None
     for parts in rounds:
         for indices, is_alone in parts:
             stacks = [_to_stack(_xla.after(never, results[i]), pieces[i][0]) for i in indices]
@@ -207,7 +209,8 @@ def _joined(stacks: list[jax.Array], values: Values, iterate: Iterate) -> jax.Ar
 
 def _alone(stacks: list[jax.Array], values: Values, iterate: Iterate) -> jax.Array:
     """Gives the stack an axis for each mesh axis, so that a share that is in place stays there."""
-    (stack,), mesh = stacks, sharding.mesh_of(stacks)
+    (stack,) = stacks
+    mesh = sharding.mesh_of(stacks)
     if mesh is None:
         return iterate(stack, values)
 

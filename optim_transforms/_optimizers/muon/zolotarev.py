@@ -112,13 +112,15 @@ def _by_elimination(a: jax.Array) -> jax.Array:
 
 
 def _by_cholesky(a: jax.Array) -> jax.Array:
-    factor, identity = jax.lax.linalg.cholesky(a), products.identity_like(a)
+    factor = jax.lax.linalg.cholesky(a)
+    identity = products.identity_like(a)
     return jax.lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
 
 
 # A CPU gets no LAPACK call. From size 32 up, one wakes OpenBLAS's threads, which then spin against
 # XLA's, and two batched ones at once can wait forever for each other's thread in XLA's pool.
-ON_CPU, ON_ACCELERATOR = Base(8, _by_elimination), Base(128, _by_cholesky)
+ON_CPU = Base(8, _by_elimination)
+ON_ACCELERATOR = Base(128, _by_cholesky)
 
 
 def apply(x: jax.Array, function: Rational, base: Base, half: Half | None = None) -> jax.Array:
@@ -148,7 +150,8 @@ def apply(x: jax.Array, function: Rational, base: Base, half: Half | None = None
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)  # A GPU and a TPU share a trace.
 def _multiplier(gram: jax.Array, function: Rational, base: Base) -> jax.Array:
     """aI + Σ wⱼ (gram + pⱼI)⁻¹."""
-    size, identity = gram.shape[-1], products.identity_like(gram)
+    size = gram.shape[-1]
+    identity = products.identity_like(gram)
     terms = zip(function.poles, function.weights, strict=True)
     shifted = jnp.stack([(gram + pole * identity) / weight for pole, weight in terms])
     if size <= base.size:
