@@ -94,7 +94,8 @@ def divide_by_root(
     branches = (numerator, denominator)
 
     def init(params: PyTree) -> DivideByRootState:
-        state = DivideByRootState(protocol.new_counter(), *_init(branches, params))
+        above, below = _init(branches, params)
+        state = DivideByRootState(step=protocol.new_counter(), numerator=above, denominator=below)
         return introspection.attach(state, settings={"eps": eps, "eps_root": eps_root})
 
     def update(
@@ -104,18 +105,26 @@ def divide_by_root(
         time = Time.of(state.step, extra)
         values = {"eps": eps(time), "eps_root": eps_root(time)}
         aligned = leaves.align(updates, params)
-        above, below = (_narrow_buffers(branch, aligned) for branch in state[1:])
+        above = _narrow_buffers(state.numerator, aligned)
+        below = _narrow_buffers(state.denominator, aligned)
         inputs = _clipped(aligned, above.keys() | below.keys())
-        outputs, states = _update(branches, inputs, state[1:], params, extra)
-        coded = [n for n in above if is_coded(above[n]) and not is_coded(below.get(n))]
+        old = (state.numerator, state.denominator)
+        (means, squares), new = _update(branches, inputs, old, params, extra)
+        coded = [name for name in above if is_coded(above[name]) and not is_coded(below.get(name))]
         if coded:
-            squares = paths.named_leaves(outputs[1])
-            floored = {n: int8_storage.floored(jnp.real(squares[n])) for n in coded if n in squares}
-            outputs[1] = paths.replace_leaves(outputs[1], floored)
-        quotients = _merge(_quotient, outputs, **values)
-        return quotients, DivideByRootState(optax.safe_increment(state.step), *states)
+            squares = _floored(squares, coded)
+        return _merge(_quotient, [means, squares], **values), DivideByRootState(
+            step=optax.safe_increment(state.step), numerator=new[0], denominator=new[1]
+        )
 
     return protocol.transformation(init, update, [eps, eps_root])
+
+
+def _floored(squares: PyTree, names: Collection[str]) -> PyTree:
+    """`squares`, where those of `names` are safe to divide an int8 buffer by."""
+    named = paths.named_leaves(squares)
+    floored = {name: int8_storage.floored(jnp.real(named[name])) for name in names if name in named}
+    return paths.replace_leaves(squares, floored)
 
 
 def _narrow_buffers(state: Any, aligned: leaves.Aligned) -> dict[str, list[Any]]:
@@ -138,9 +147,9 @@ def _clipped(aligned: leaves.Aligned, narrow: Collection[str]) -> list[PyTree]:
     for leaf in aligned.leaves:
         like = leaf.update if leaf.param is None else leaf.param
         dtype = np.dtype(np.float32) if leaf.name in narrow else dtypes.working_dtype(like)
-        pair = (None, None) if leaf.update is None else _clip(leaf.update, dtype)
-        numerators.append(pair[0])
-        denominators.append(pair[1])
+        above, below = (None, None) if leaf.update is None else _clip(leaf.update, dtype)
+        numerators.append(above)
+        denominators.append(below)
     return [leaves.broadcast_nones(aligned, each) for each in (numerators, denominators)]
 
 

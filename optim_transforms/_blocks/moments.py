@@ -161,12 +161,13 @@ def look_ahead_correction(
     def update(
         updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, Any]:
-        moments, moment_state = moment.update(updates, state[0], params, **extra)
-        time = Time.of(state[1].step, extra)
-        dtype = state[1].weight.dtype
+        moment_state, corrected = state
+        moments, moment_state = moment.update(updates, moment_state, params, **extra)
+        time = Time.of(corrected.step, extra)
+        dtype = corrected.weight.dtype
         now = cast(decay(time), dtype)
         ahead = cast(next_decay(time), dtype)
-        _, advanced = correction.update(None, state[1], **extra)
+        _, advanced = correction.update(None, corrected, **extra)
         scales = {
             "of_moment": ahead * elementwise.reciprocal(next_weight(advanced.weight, ahead)),
             "of_update": (1 - now) * elementwise.reciprocal(advanced.weight),

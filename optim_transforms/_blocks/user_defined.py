@@ -115,11 +115,12 @@ def _declare(rule: Any, buffers: Any, settings: Any, **more: Any) -> Transformat
     title = f"The rule {getattr(rule, '__name__', 'of the block')}"
     _check_signature(title, rule, [*buffers, *settings])
     named = keywords(rule)
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values()):
-        for name in sorted(settings.keys() - named.keys()):
-            raise ValueError(
-                f"{title} takes no {name!r}. Add it there, or remove it from settings."
-            )
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
+    unread = settings.keys() - named.keys()
+    if unread and not takes_any:
+        raise ValueError(
+            f"{title} takes no {min(unread)!r}. Add it there, or remove it from settings."
+        )
     checked = {name: setting(name, value, FINITE) for name, value in settings.items()}
     return build(
         Declaration(rule, BlockState, buffers, checked, user_defined=True, title=title, **more)
@@ -131,8 +132,9 @@ def _named(argument: str, table: Any) -> dict[str, Any]:
         return {}
     if not isinstance(table, Mapping) or not all(isinstance(name, str) for name in table):
         raise ValueError(f"{argument} must be a dict with names for keys, got {table!r}")
-    for name in table.keys() & {*GIVEN, "count"}:
-        raise ValueError(f"The name {name!r} in {argument} is reserved. Choose another.")
+    reserved = table.keys() & {*GIVEN, "count"}
+    if reserved:
+        raise ValueError(f"The name {min(reserved)!r} in {argument} is reserved. Choose another.")
     return dict(table)
 
 

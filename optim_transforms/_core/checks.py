@@ -90,7 +90,8 @@ def buffer_dtype(name: str, value: Any, *, takes_int8: bool = True) -> np.dtype 
     """The dtype that `value` names, if a buffer may have it."""
     if value is None:
         return None
-    expected = f"None, {'int8, ' * takes_int8}bfloat16, float32 or float64"
+    narrow = "int8, bfloat16" if takes_int8 else "bfloat16"
+    expected = f"None, {narrow}, float32 or float64"
     dtype = _dtype(name, value, expected)
     if dtype == jnp.float16:
         raise ValueError(f"{name} cannot be float16, whose range is too narrow. Use bfloat16.")

@@ -82,10 +82,11 @@ def as_array(leaf: Any, dtype: DType) -> jax.Array:
 
 
 @functools.cache
-def _working(dtypes: frozenset[Any]) -> np.dtype:
-    return wider(jnp.float32, *(d for d in dtypes if _is_a(d, jnp.inexact) and d.itemsize >= 4))
+def _working(dtypes: frozenset[np.dtype]) -> np.dtype:
+    wide = [dtype for dtype in dtypes if _is_a(dtype, jnp.inexact) and dtype.itemsize >= 4]
+    return wider(jnp.float32, *wide)
 
 
 @functools.cache
-def _is_a(dtype: Any, kind: Any) -> bool:
+def _is_a(dtype: np.dtype | None, kind: type) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, kind)

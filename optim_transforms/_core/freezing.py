@@ -63,7 +63,7 @@ def frozen_leaves(state: Any, params: PyTree) -> set[str]:
     trained = _trained(state)
     if trained is None:
         return set()
-    return {n for n, p in paths.named_leaves(params).items() if dtypes.is_floating(p)} - trained
+    return paths.floating_leaves(params).keys() - trained
 
 
 def without_frozen(params: PyTree, state: Any) -> PyTree:
@@ -82,8 +82,11 @@ def _trained(state: Any) -> set[str] | None:
         if not isinstance(state, _HANDING_ON):
             return None
         state = state.inner_state
-    nested = ((group, _trained(group.inner_state)) for group in state.groups)
-    return set().union(*(members(group) if inner is None else inner for group, inner in nested))
+    trained: set[str] = set()
+    for group in state.groups:
+        inner = _trained(group.inner_state)
+        trained |= members(group) if inner is None else inner
+    return trained
 
 
 @functools.cache

@@ -7,15 +7,16 @@ from typing import Any
 
 import jax
 import optax
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, PyTreeDef
 
+from optim_transforms._core import dtypes
 from optim_transforms._core.states import Quantized
 from optim_transforms._core.types import PyTree
 
 _VALUE_BOX = jax.tree_util.GetAttrKey("value")
 
 
-def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], Any]:
+def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], PyTreeDef]:
     """The leaves' names, the leaves and the structure. Here `None` counts as a leaf.
 
     A name is the path joined by "/". It leaves out Flax's `value` box, because NNX passes boxed
@@ -27,7 +28,7 @@ def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], Any]:
     return [name_of(path) for path, _ in entries], [leaf for _, leaf in entries], structure
 
 
-def flatten_to(tree: PyTree, leaves: Collection[str]) -> tuple[list[str], list[Any], Any]:
+def flatten_to(tree: PyTree, leaves: Collection[str]) -> tuple[list[str], list[Any], PyTreeDef]:
     """`flatten_with_names` for buffers: `Quantized`, or a tuple under one of `leaves`, is one."""
 
     def is_leaf(path: Any, node: Any) -> bool:
@@ -37,7 +38,8 @@ def flatten_to(tree: PyTree, leaves: Collection[str]) -> tuple[list[str], list[A
         return isinstance(node, Quantized) or (name in leaves and type(node) is tuple)
 
     entries, structure = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
-    names = flatten_with_names(jax.tree.unflatten(structure, [0] * len(entries)))[0]
+    outline = jax.tree.unflatten(structure, [0] * len(entries))
+    names, _, _ = flatten_with_names(outline)
     return names, [node for _, node in entries], structure
 
 
@@ -70,8 +72,13 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
     return dict(named)
 
 
+def floating_leaves(tree: PyTree) -> dict[str, Any]:
+    """Those of `named_leaves` that are floating point."""
+    return {name: leaf for name, leaf in named_leaves(tree).items() if dtypes.is_floating(leaf)}
+
+
 def refuse_repeats(names: Iterable[str]) -> None:
-    """Refuses a tree such as {"a/b": .., "a": {"b": ..}}, where leaves must be told by name."""
+    """Refuses a tree such as {"a/b": .., "a": {"b": ..}}, since leaves are told by name."""
     for name, count in collections.Counter(names).items():
         if count > 1:
             raise ValueError(f"Two leaves have the path {name!r}. Rename the key that has a '/'.")
@@ -80,11 +87,10 @@ def refuse_repeats(names: Iterable[str]) -> None:
 def replace_leaves(tree: PyTree, values: dict[str, Any]) -> PyTree:
     """`tree` with the leaves that `values` names replaced."""
     names, leaves, structure = flatten_with_names(tree)
-    refuse_repeats(name for name in names if name in values)
     return structure.unflatten(map(values.get, names, leaves))
 
 
-def children(node: Any) -> tuple[list[tuple[str, Any]], Any]:
+def children(node: PyTree) -> tuple[list[tuple[str, PyTree]], PyTreeDef]:
     """The (key, child) pairs of a container, and the structure that puts it together again."""
     entries, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     return [(name_of(path), child) for path, child in entries], structure
@@ -95,8 +101,10 @@ def find(wanted: Callable[[Any], Any], tree: PyTree, *, nested: bool = False) ->
     found = []
 
     def stops(node: Any) -> bool:
-        found.extend([node] if (is_wanted := bool(wanted(node))) else [])
-        return is_wanted and not nested
+        if not wanted(node):
+            return False
+        found.append(node)
+        return not nested
 
     jax.tree.leaves(tree, is_leaf=stops)
     return found
@@ -115,7 +123,10 @@ def is_empty_box(node: Any) -> bool:
 
 def unboxed(node: Any) -> Any:
     """The content of a Flax box. Anything else is returned as it is."""
-    return children(node)[0][0][1] if is_box(node) else node
+    if not is_box(node):
+        return node
+    [(_, content)], _ = children(node)
+    return content
 
 
 def figures_like(params: PyTree, values: dict[str, Any]) -> PyTree:
@@ -164,18 +175,8 @@ def fingerprint(name: str) -> int:
     return zlib.crc32(name.encode())
 
 
-def streams(tree: PyTree) -> list[str]:
-    """The names of `flatten_with_names`, with each repeat numbered so that its noise differs."""
-    seen: collections.Counter[str] = collections.Counter()
-    distinct = []
-    for path, leaf in with_paths(tree):
-        seen[name := name_of(path)] += 1
-        if not is_masked(leaf):
-            distinct.append(name if seen[name] == 1 else f"{name}\0{seen[name]}")
-    return distinct
-
-
-def with_paths(tree: PyTree) -> list[tuple[Any, Any]]:
+def with_paths(tree: PyTree) -> list[tuple[KeyPath, Any]]:
+    """The leaves, `None` among them, each with its path without Flax's `value` box."""
     # A masked leaf counts, or a field named `value` would look like a box once it stood alone.
     entries, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is None or is_masked(x))
     sizes = collections.Counter(path[:-1] for path, _ in entries)
@@ -185,9 +186,11 @@ def with_paths(tree: PyTree) -> list[tuple[Any, Any]]:
     ]
 
 
-def name_of(path: Any) -> str:
+def name_of(path: KeyPath) -> str:
+    """The keys, joined by "/"."""
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def is_masked(node: Any) -> bool:
+def is_masked(node: object) -> bool:
+    """Whether `node` stands for a leaf that a mask or a partition has sent elsewhere."""
     return isinstance(node, optax.MaskedNode)

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from optim_transforms._core import checks, dtypes, paths, surroundings
+from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting, Time
 from optim_transforms._core.states import BlockState
 from optim_transforms._core.types import PyTree, Transformation
@@ -31,7 +32,8 @@ def build(block: Declaration) -> Transformation:
     for name, parameter in named.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             wanted = wanted - {name} | own
-    first_values = [b.initial for b in block.buffers.values() if isinstance(b.initial, Setting)]
+    initials = [buffer.initial for buffer in block.buffers.values()]
+    first_values = [initial for initial in initials if isinstance(initial, Setting)]
     return protocol.transformation(
         functools.partial(_init, block),
         functools.partial(_update, block, wanted),
@@ -55,8 +57,9 @@ def _replay(block: Declaration, types: dict[str, np.dtype], time: Time) -> Scala
     """The scalars, of these dtypes, that a run has at `time`."""
     first = {name: jnp.zeros((), dtype) for name, dtype in types.items()}
 
-    def advance(step: Any, old: Scalars) -> Scalars:
-        return _advance(block, old, time._replace(taken=jnp.int32(step)))[0]
+    def advance(step: jax.Array, old: Scalars) -> Scalars:
+        new, _ = _advance(block, old, time._replace(taken=jnp.int32(step)))
+        return new
 
     return jax.lax.fori_loop(0, time.taken, advance, first)
 
@@ -64,9 +67,10 @@ def _replay(block: Declaration, types: dict[str, np.dtype], time: Time) -> Scala
 def _init(block: Declaration, params: PyTree) -> Any:
     routing = None if block.routing is None else block.routing.in_init(params)
     arrays, structure = jax.tree.flatten(params, is_leaf=lambda node: node is None)
-    matrices: list[Any] = [None] * len(arrays)
+    matrices: list[Matrix | None] = [None] * len(arrays)
     if routing is not None:
-        matrices = list(map(routing.get, paths.flatten_with_names(params)[0]))
+        names, _, _ = paths.flatten_with_names(params)
+        matrices = [routing.get(name) for name in names]
     trees = {}
     for name in block.buffers:
         create = functools.partial(storage.create, block, name)
@@ -74,11 +78,10 @@ def _init(block: Declaration, params: PyTree) -> Any:
         trees[name] = storage.drop_boxes(block, name, tree, params)
     scalars = _first_scalars(block, params)
     squares = [name for name, buffer in block.buffers.items() if buffer.squares]
+    scalar_dtypes = {name: scalar.dtype for name, scalar in scalars.items()}
     return introspection.attach(
         _pack(block, protocol.new_counter(), trees, scalars),
-        scalars_after=functools.partial(
-            _replay, block, {name: x.dtype for name, x in scalars.items()}
-        ),
+        scalars_after=functools.partial(_replay, block, scalar_dtypes),
         statistics=(*block.statistics, *squares),
         routing=routing,
         scaling=block.scaling,
@@ -97,8 +100,7 @@ def _update(
 ) -> tuple[PyTree, Any]:
     if "param" in wanted:
         leaves.require_params(params, block.title)
-    like_leaves = [n for n, b in block.buffers.items() if not b.shape and block.routing is None]
-    aligned = leaves.align(updates, params, _unpack(block, state), next(iter(like_leaves), None))
+    aligned = leaves.align(updates, params, _unpack(block, state), _buffer_like_params(block))
     model = updates if params is None else params
     routing = {} if block.routing is None else block.routing.in_update(model)
     masks.refuse_function_of_a_path(block.mask, params)
@@ -111,10 +113,8 @@ def _update(
         and (block.routing is None or routing.get(leaf.name))
     }
     for leaf in aligned.leaves:
-        for name in block.buffers if leaf.update is not None else ():
-            shape = storage.stored_shape(block, name, leaf.update.shape, routing.get(leaf.name))
-            leaves.check_stored(leaf.name, name, leaf.buffers[name], shape)
-            storage.check_dtype(block.buffers[name], leaf.buffers[name], name, leaf.name)
+        if leaf.update is not None:
+            _check_buffers(block, leaf, routing.get(leaf.name))
 
     time = Time.of(state.step, extra)
     old = {name: jnp.asarray(getattr(state, name)) for name in block.scalars}
@@ -124,37 +124,52 @@ def _update(
     around = surroundings.current(extra)
     on_leaf = rule.Rule(block, wanted, state.step, values, block.seed, around.taken).on_leaf
     on_leaf = leaves.traced_once_per_shape(on_leaf, static_argnums=1)
-    streams = paths.streams(updates) if "key" in wanted else None
-    results = {
-        index: _run(block, on_leaf, leaf, routing, "param" in wanted, streams and streams[index])
-        for index, leaf in chosen.items()
-    }
+    outputs = [leaf.update for leaf in aligned.leaves]
+    new: dict[str, dict[int, PyTree]] = {name: {} for name in block.buffers}
+    for index, leaf in chosen.items():
+        outputs[index], buffers = _run(block, on_leaf, wanted, leaf, routing.get(leaf.name))
+        for name, buffer in buffers.items():
+            new[name][index] = buffer
     if around.taken is not None:
-        around.selected.extend(jax.tree.leaves([new for _, new in results.values()]))
-    trees = {
-        name: aligned.refill(name, {i: new[name] for i, (_, new) in results.items() if name in new})
-        for name in block.buffers
-    }
-    outputs = aligned.tree(
-        results[i][0] if i in results else leaf.update for i, leaf in enumerate(aligned.leaves)
-    )
-    return outputs, _pack(block, optax.safe_increment(state.step), trees, scalars)
+        around.selected.extend(jax.tree.leaves(new))
+    trees = {name: aligned.refill(name, new[name]) for name in block.buffers}
+    return aligned.tree(outputs), _pack(block, optax.safe_increment(state.step), trees, scalars)
+
+
+def _buffer_like_params(block: Declaration) -> str | None:
+    """The name of a buffer that has every parameter's shape, if there is one."""
+    if block.routing is not None:
+        return None
+    return next((name for name, buffer in block.buffers.items() if not buffer.shape), None)
+
+
+def _check_buffers(block: Declaration, leaf: Leaf, matrix: Matrix | None) -> None:
+    for name, buffer in block.buffers.items():
+        shape = storage.stored_shape(block, name, leaf.update.shape, matrix)
+        leaves.check_stored(leaf.name, name, leaf.buffers[name], shape)
+        storage.check_dtype(buffer, leaf.buffers[name], name, leaf.name)
 
 
 def _run(
     block: Declaration,
     on_leaf: Callable[..., Result],
+    wanted: set[str],
     leaf: Leaf,
-    routing: Any,
-    needs_param: bool,
-    stream: Any,
+    matrix: Matrix | None,
 ) -> Result:
-    seeded = {n: f"{n}/{leaf.name}" for n, buffer in leaf.buffers.items() if storage.rounds(buffer)}
-    seeded |= {} if stream is None else {"key": stream}
-    seeds = {name: np.uint32(paths.fingerprint(text)) for name, text in seeded.items()}
-    inputs = rule.Inputs(leaf.update, leaf.buffers, leaf.param if needs_param else None, seeds, {})
+    rounded = [name for name, buffer in leaf.buffers.items() if storage.rounds(buffer)]
+    streams = {name: f"{name}/{leaf.name}" for name in rounded}
+    if "key" in wanted:
+        streams["key"] = leaf.name
+    inputs = rule.Inputs(
+        update=leaf.update,
+        buffers=leaf.buffers,
+        param=leaf.param if "param" in wanted else None,
+        seeds={name: np.uint32(paths.fingerprint(text)) for name, text in streams.items()},
+        already_stored={},
+    )
     try:
-        return on_leaf(inputs, routing.get(leaf.name))
+        return on_leaf(inputs, matrix)
     except rule.Fault as fault:
         raise ValueError(f"{block.title}, for {paths.label(leaf.name)}, {fault}.") from None
     except Exception as error:
@@ -162,9 +177,11 @@ def _run(
         raise
 
 
-def _pack(block: Declaration, step: jax.Array, trees: Any, scalars: Any) -> Any:
+def _pack(
+    block: Declaration, step: jax.Array, trees: dict[str, PyTree], scalars: Scalars
+) -> PyTree:
     if block.state_class is BlockState:
-        return BlockState(step, trees)
+        return BlockState(step=step, buffers=trees)
     return block.state_class(step=step, **trees, **scalars)
 
 

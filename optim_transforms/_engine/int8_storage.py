@@ -14,12 +14,13 @@ from optim_transforms._numerics import int8_codec, rounding
 
 def create(value: jax.Array, *, squares: bool, is_zero: bool) -> Quantized | jax.Array:
     """`value` as a new buffer, sharded like it. One that cannot be coded stays as it is."""
-    if jnp.iscomplexobj(value) or (length := int8_codec.block_length(value.shape)) is None:
+    length = int8_codec.block_length(value.shape)
+    if jnp.iscomplexobj(value) or length is None:
         return value
     dtype = jnp.uint8 if squares else jnp.int8
     peaks = jnp.max(_in_blocks(value, length), -1)
     zeros = Quantized(
-        sharding.full_like(value, 0, dtype), sharding.full_like(peaks, 0, jnp.float32)
+        codes=sharding.full_like(value, 0, dtype), scales=sharding.full_like(peaks, 0, jnp.float32)
     )
     return zeros if is_zero else write(value, zeros, 0)
 
@@ -34,7 +35,8 @@ def write(value: jax.Array, old: Quantized, *counters: Any) -> Quantized:
     """`value`, coded and sharded as `old`. A hash of `counters` rounds it."""
     (codes, scales), structure = jax.tree.flatten(old)
     value = jax.lax.stop_gradient(value).astype(jnp.float32)
-    new_scales = int8_codec.scales_of(_in_blocks(value, codes.shape[-1] // scales.shape[-1]))
+    length = codes.shape[-1] // scales.shape[-1]
+    new_scales = int8_codec.scales_of(_in_blocks(value, length))
     bits = rounding.random_bits(value.shape, *counters)
     new_codes = int8_codec.encode(value, _for_each(new_scales, value), bits, codes.dtype)
     return jax.tree.unflatten(
@@ -58,9 +60,9 @@ def floored(squares: jax.Array) -> jax.Array:
 def fits(stored: Quantized) -> bool:
     """Whether there is a whole number of codes for each scale."""
     codes, scales = map(jnp.shape, jax.tree.leaves(stored))
-    return (
-        codes[:-1] == scales[:-1] and bool(scales) and math.gcd(codes[-1], scales[-1]) == scales[-1]
-    )
+    if not scales or codes[:-1] != scales[:-1]:
+        return False
+    return math.gcd(codes[-1], scales[-1]) == scales[-1]
 
 
 def _in_blocks(array: jax.Array, length: int) -> jax.Array:

@@ -82,7 +82,8 @@ def one_step(params: PyTree) -> Iterator[None]:
 
 def is_in_step(params: PyTree) -> bool:
     """Whether `one_step` is in force for this very tree."""
-    return (step := _step.get()) is not None and step.params is params
+    step = _step.get()
+    return step is not None and step.params is params
 
 
 def align(
@@ -105,16 +106,19 @@ def align(
     leaves = []
     for index, gradient in enumerate(gradients):
         name, checked, _, param, _ = earlier[index]
-        own = {}
+        if gradient is None:
+            leaves.append(Leaf(name, update=None, gradient=None, param=param, buffers={}))
+            continue
+        own = {key: each.arrays[each.positions[index]] for key, each in slots.items()}
         update = gradient
-        if gradient is not None:
-            own = {key: s.arrays[s.positions[index]] for key, s in slots.items()}
-            if checked is None or getattr(gradient, "aval", None) != checked.aval:
-                # Whether a leaf trains is decided by the best witness at hand.
-                witness = param if params is not None else own[stand_in] if stand_in else gradient
-                update = _working_update(name, gradient, param, witness)
-        leaves.append(Leaf(name, update, gradient, param, own))
-    aligned = Aligned(leaves, structure, slots, params is not None)
+        if checked is None or getattr(gradient, "aval", None) != checked.aval:
+            # Whether a leaf trains is decided by the best witness at hand.
+            witness = param
+            if params is None:
+                witness = own[stand_in] if stand_in else gradient
+            update = _working_update(name, gradient, param, witness)
+        leaves.append(Leaf(name, update=update, gradient=gradient, param=param, buffers=own))
+    aligned = Aligned(leaves, structure, slots, has_params=params is not None)
     if step and not step.first:
         step.first = aligned
     return aligned
@@ -123,11 +127,16 @@ def align(
 def _named_params(updates: PyTree, params: PyTree) -> list[Leaf]:
     """A leaf for each gradient, with only its name and its parameter."""
     names, _, structure = paths.flatten_with_names(updates)
+    paths.refuse_repeats(names)
     try:
         each = [None] * len(names) if params is None else structure.flatten_up_to(params)
     except (ValueError, TypeError) as error:
-        raise _mismatch("params", set(names) ^ set(paths.flatten_with_names(params)[0])) from error
-    return [Leaf(name, None, None, param, {}) for name, param in zip(names, each, strict=True)]
+        other_names, _, _ = paths.flatten_with_names(params)
+        raise _mismatch("params", set(names) ^ set(other_names)) from error
+    return [
+        Leaf(name, update=None, gradient=None, param=param, buffers={})
+        for name, param in zip(names, each, strict=True)
+    ]
 
 
 def _working_update(name: str, gradient: Any, param: Any, witness: Any) -> jax.Array | None:
@@ -197,7 +206,9 @@ def broadcast_nones(aligned: Aligned, updates: Sequence[Any] | None = None) -> P
             return leaf.gradient
         return jax.tree.map(lambda _: None, leaf.param)
 
-    return aligned.tree(map(of_leaf, aligned.leaves, updates or [x.update for x in aligned.leaves]))
+    if updates is None:
+        updates = [leaf.update for leaf in aligned.leaves]
+    return aligned.tree(map(of_leaf, aligned.leaves, updates))
 
 
 def map_floating(rule: Callable[[Any], Any], params: PyTree) -> PyTree:
@@ -231,7 +242,7 @@ def zero_update(leaf: Leaf) -> PyTree:
 def output_dtype(leaf: Leaf, otherwise: DType = jnp.float32) -> np.dtype:
     """The wider of the gradient's and the parameter's dtype."""
     given = [dtypes.dtype_of(x) for x in (leaf.gradient, leaf.param) if dtypes.is_floating(x)]
-    return dtypes.wider(*given or [otherwise])
+    return dtypes.wider(*given) if given else jnp.dtype(otherwise)
 
 
 def check_trains(name: str, buffer: Any, params: Mapping[str, Any]) -> None:
@@ -258,10 +269,10 @@ def _slots(tree: PyTree, names: list[str], gradients: list[Any], structure: Any)
         name for name, gradient in zip(names, gradients, strict=True) if gradient is not None
     }
     own_names, arrays, own_structure = paths.flatten_to(tree, trained)
-    paths.refuse_repeats(own_names)
     positions = {name: position for position, name in enumerate(own_names)}
     idle = set(names) - trained
-    unmatched = {n for n in positions.keys() ^ set(names) if idle.isdisjoint(paths.prefixes(n))}
+    on_one_side = positions.keys() ^ set(names)
+    unmatched = {name for name in on_one_side if idle.isdisjoint(paths.prefixes(name))}
     if unmatched:
         raise _mismatch("the state", unmatched)
     return _Slots(arrays, own_structure, list(map(positions.get, names)))

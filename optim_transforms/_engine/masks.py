@@ -39,9 +39,8 @@ def selector(
     by_name = {"/".join(keys): flag for keys, flag in by_keys.items()}
     every = paths.by_keys(params)
     _refuse_strays(by_name, {"/".join(keys) for keys in every}, argument)
-    is_nested_alike = by_keys.keys() <= {keys[:n] for keys in every for n in range(len(keys) + 1)}
-    if not is_nested_alike:
-        paths.refuse_repeats(map("/".join, leaves))
+    subtrees = {keys[:n] for keys in every for n in range(len(keys) + 1)}
+    is_nested_alike = by_keys.keys() <= subtrees
 
     def picks(index: int) -> bool:
         keys = leaves[index]
@@ -72,7 +71,10 @@ def resolved(mask: Any, params: PyTree) -> dict[str, bool] | None:
 
 def refuse_function_of_a_path(mask: Any, params: PyTree, argument: str = "mask") -> None:
     """Refuses a function that answers for the whole tree at once, and otherwise for some path."""
-    if not _is_function(mask) or not np.isscalar(flag := _as_tree(mask, params)):
+    if not _is_function(mask):
+        return
+    flag = _as_tree(mask, params)
+    if not np.isscalar(flag):
         return
     for keys in filter(None, paths.by_keys(params)):
         for path in ("/".join(keys), keys):
@@ -93,7 +95,8 @@ def with_dtypes_of(params: PyTree, around: Surroundings | None = None) -> Surrou
     around = around or surroundings.current()
     names, leaves, _ = paths.flatten_with_names(params)
     own = {name: x.dtype for name, x in zip(names, leaves, strict=True) if dtypes.is_half(x)}
-    return dataclasses.replace(around, half_dtypes=tuple((own | dict(around.half_dtypes)).items()))
+    known = own | dict(around.half_dtypes)
+    return dataclasses.replace(around, half_dtypes=tuple(known.items()))
 
 
 def deferred(function: Callable[..., Iterable[str]], *arguments: Any) -> Callable[[], list[str]]:

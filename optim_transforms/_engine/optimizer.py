@@ -123,7 +123,7 @@ def _optimizer(
         if applies_rate:
             _refuse_optimizers("blocks", states)
         if later:
-            states += (AfterRateState(after.init(params)),)
+            states += (AfterRateState(after_rate=after.init(params)),)
             _refuse_optimizers("then", states[-1].after_rate)
         no_rate = jnp.zeros((), dtypes.scalar_dtype(params))
         state = OptimizerState(count=protocol.new_counter(), last_rate=no_rate, inner_state=states)
@@ -144,7 +144,7 @@ def _optimizer(
         if later:
             checks.state(states[-1], AfterRateState)
             steps, later_states = after.update(steps, states[-1].after_rate, params, **extra)
-            new_states += (AfterRateState(later_states),)
+            new_states += (AfterRateState(after_rate=later_states),)
         return steps, new_states
 
     def update(
@@ -193,8 +193,8 @@ def _counters(state: Any) -> list[jax.Array]:
     counters = []
     for node in paths.find(lambda x: states.roles_of(x) or isinstance(x, optax.MaskedState), state):
         if isinstance(node, optax.MaskedState):
-            has_leaves = any(map(_holds_buffers, nesting.stages(node)))
-            counters += _counters(node.inner_state) if has_leaves else []
+            if any(map(_holds_buffers, nesting.stages(node))):
+                counters += _counters(node.inner_state)
         elif hasattr(node, "step") and not isinstance(node, nesting.WRAPPERS):
             counters.append(node.step)
     return counters
@@ -235,7 +235,8 @@ def chain_in_float32(*stages: AnyTransformation) -> Transformation:
 
     Optax's blocks give their buffers the dtypes of the parameters, some of them at every step.
     """
-    return _with_wide_init(optax.chain(*map(_with_wide_params, stages or [optax.identity()])))
+    widened = [_with_wide_params(stage) for stage in stages or [optax.identity()]]
+    return _with_wide_init(optax.chain(*widened))
 
 
 def in_float32(stage: AnyTransformation) -> Transformation:

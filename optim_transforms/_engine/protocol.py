@@ -33,7 +33,8 @@ def transformation(
         updates = sharding.summed(read_refs(updates))
         if leaves.is_in_step(params):
             return update_rule(updates, state, params, extra)
-        with leaves.one_step(params := sharding.summed(read_refs(params))):
+        params = sharding.summed(read_refs(params))
+        with leaves.one_step(params):
             return update_rule(updates, state, params, extra)
 
     return optax.GradientTransformationExtraArgs(init, update)

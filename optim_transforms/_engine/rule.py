@@ -120,7 +120,7 @@ class Rule:
         def write(name: str, old: Any, value: jax.Array) -> Any:
             return storage.write(value, old, inputs.seeds[name], self.step)
 
-        new = run(plain({}), matrix)[1]
+        _, new = run(plain({}), matrix)
         written = {
             n: storage.map_arrays(functools.partial(write, n), x, new[n]) for n, x in coded.items()
         }
@@ -141,20 +141,24 @@ class Rule:
         shape = inputs.update.shape
         cut = functools.partial(axes.cut, matrix=matrix)
         apart = {name for name in inputs.buffers if storage.is_in_pieces(self.block, name, matrix)}
-        buffers, already_stored = (
-            {name: x if name in apart else cut(x) for name, x in arrays.items()}
-            for arrays in (inputs.buffers, inputs.already_stored)
-        )
+
+        def in_pieces(arrays: Arrays) -> Arrays:
+            return {name: x if name in apart else cut(x) for name, x in arrays.items()}
+
+        buffers = in_pieces(inputs.buffers)
+        already_stored = in_pieces(inputs.already_stored)
         updates = cut(inputs.update)
         params = None if inputs.param is None else cut(inputs.param)
         outputs = []
         news = []
         for at, (own, _) in enumerate(axes.pieces(matrix, shape)):
-            held, kept = (
-                {n: parts[at] for n, parts in each.items()} for each in (buffers, already_stored)
+            piece = Inputs(
+                update=updates[at],
+                buffers={name: parts[at] for name, parts in buffers.items()},
+                param=None if params is None else params[at],
+                seeds={name: seed + np.uint32(at) for name, seed in inputs.seeds.items()},
+                already_stored={name: parts[at] for name, parts in already_stored.items()},
             )
-            seeds = {name: seed + np.uint32(at) for name, seed in inputs.seeds.items()}
-            piece = Inputs(updates[at], held, params and params[at], seeds, kept)
             output, new = self._each_matrix(piece, own)
             outputs.append(output)
             news.append(new)
@@ -176,7 +180,9 @@ class Rule:
             return self._call(Inputs(update, buffers, param, inputs.seeds, kept), None, index)
 
         # The batch axes stay apart, since joining two sharded axes would move their data.
-        mapped = functools.reduce(lambda function, _: jax.vmap(function), batch, one)
+        mapped = one
+        for _ in batch:
+            mapped = jax.vmap(mapped)
         cut = functools.partial(axes.to_matrices, matrix=matrix)
         join = functools.partial(axes.from_matrices, matrix=matrix, shape=shape)
         output, new = mapped(
@@ -227,7 +233,8 @@ class Rule:
                 return dtypes.as_array(inputs.param, working)
             if name == "key":
                 key = self.seed
-                key = key if checks.is_key(key) else jax.random.key(key, impl="threefry2x32")
+                if not checks.is_key(key):
+                    key = jax.random.key(key, impl="threefry2x32")
                 counters = (self.step, inputs.seeds["key"], *index)
                 return functools.reduce(jax.random.fold_in, counters, key)
             return {"step": self.step, "store": store, "matrix": matrix}[name]

@@ -103,8 +103,14 @@ def put(array: jax.Array, target: Sharding) -> jax.Array:
 
 def axes_of_each(spec: PartitionSpec, rank: int = 0) -> list[tuple[str, ...]]:
     """The mesh axes of each of at least `rank` dimensions."""
-    parts: list[Any] = [*_xla.partitions(spec), *[None] * (rank - len(spec))]
-    return [part if isinstance(part, tuple) else (part,) * (part is not None) for part in parts]
+
+    def as_tuple(part: str | tuple[str, ...] | None) -> tuple[str, ...]:
+        if part is None:
+            return ()
+        return part if isinstance(part, tuple) else (part,)
+
+    named = [as_tuple(part) for part in _xla.partitions(spec)]
+    return named + [()] * (rank - len(spec))
 
 
 def along(spec: PartitionSpec, axes: Collection[str]) -> PartitionSpec:

@@ -1,7 +1,7 @@
 """How a buffer is kept: its shape, dtype, first value and place, and the rounding into it."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -125,12 +125,20 @@ def by_leaf(state: Any, names: Collection[str]) -> dict[str, list[Any]]:
     """The buffers that our blocks in `state` keep for each of the leaves `names`."""
     held: dict[str, list[Any]] = {name: [] for name in names}
     for stage in paths.find(states.roles_of, state, nested=True):
-        for field, role in states.roles_of(stage).items():
-            trees = [getattr(stage, field)] if role is states.Role.BUFFERS else []
-            for tree in stage.buffers.values() if role is states.Role.BUFFER_GROUP else trees:
-                for name, buffer in zip(*paths.flatten_to(tree, held)[:2], strict=True):
-                    held.get(name, []).extend([] if buffer is None else [buffer])
+        for tree in _buffer_trees(stage):
+            leaf_names, buffers, _ = paths.flatten_to(tree, held)
+            for name, buffer in zip(leaf_names, buffers, strict=True):
+                if name in held and buffer is not None:
+                    held[name].append(buffer)
     return held
+
+
+def _buffer_trees(stage: PyTree) -> Iterator[PyTree]:
+    for field, role in states.roles_of(stage).items():
+        if role is states.Role.BUFFERS:
+            yield getattr(stage, field)
+        elif role is states.Role.BUFFER_GROUP:
+            yield from getattr(stage, field).values()
 
 
 def rounds(stored: Any) -> bool:
@@ -176,7 +184,8 @@ def dtype_for(buffer: Buffer, param: Any) -> np.dtype:
 def check_dtype(buffer: Buffer, stored: Any, field: str, name: str) -> None:
     """Refuses a restored buffer whose dtype is not the one asked for, which it would overrule."""
     asked = checks.buffer_dtype("dtype", buffer.dtype)
-    for piece in stored if type(stored) is tuple else (stored,):
+    pieces = stored if type(stored) is tuple else (stored,)
+    for piece in pieces:
         if piece is not None and not _has_dtype(piece, asked):
             held = "int8" if isinstance(piece, Quantized) else piece.dtype
             raise ValueError(

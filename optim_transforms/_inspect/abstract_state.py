@@ -102,8 +102,9 @@ def _buffers(state: Any, params: PyTree) -> dict[int, tuple[str, bool]]:
     names = state_tree.named_arrays(params)
     found: dict[int, tuple[str, bool]] = {}
     for node in state_tree.parse_state(state, params).walk():
-        for name, buffer in (pair for named in node.buffers.values() for pair in named.items()):
-            owner = paths.enclosing(name, names)
-            if owner is not None:
-                found |= dict.fromkeys(map(id, jax.tree.leaves(buffer)), (owner, node.is_ours))
+        for named in node.buffers.values():
+            for name, buffer in named.items():
+                owner = paths.enclosing(name, names)
+                if owner is not None:
+                    found |= {id(array): (owner, node.is_ours) for array in jax.tree.leaves(buffer)}
     return found

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,11 +15,11 @@ from optim_transforms._core.paths import some
 from optim_transforms._core.states import GuardedState, OptimizerState
 from optim_transforms._core.types import AnyTransformation, PyTree
 from optim_transforms._inspect import state_tree
-from optim_transforms._inspect.explanation import Explanation, Note, Row
+from optim_transforms._inspect.explanation import Explanation, Row
 from optim_transforms._inspect.metrics import LEAF_FIGURES
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._routing import tables
-from optim_transforms._routing.tables import Found
+from optim_transforms._routing.tables import Found, Routing
 
 
 def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
@@ -44,75 +44,94 @@ def explain(tx: AnyTransformation, params: PyTree) -> Explanation:
     return state_tree.trace_init(tx, params, lambda root: _explanation(root, params))
 
 
-def _explanation(root: state_tree.Stage, params: PyTree) -> Explanation:
+def _explanation(root: Stage, params: PyTree) -> Explanation:
     arrays = state_tree.named_arrays(params)
-    buffers = collections.defaultdict(list)
-    shared = []
-    routing: dict[str, Any] = {}
-    reasons: dict[str, str] = {}
-    for node in root.walk():
-        # A block inside `route` sees only the matrices, so the outermost routing is the true one.
-        if isinstance(found := node.info.routing, Found) and found.keys() - routing.keys():
-            reasons = found.reasons | reasons
-        routing = {**(found or {}), **routing}
-        fields = ["factors"] if node is node.group else node.shared.keys() & LEAF_FIGURES
-        by_leaf = {
-            field: paths.named_leaves(getattr(node.value, field)) for field in sorted(fields)
-        }
-        shared += [(field, _bytes(x)) for field, x in node.shared.items() if field not in by_leaf]
-        for field, named in (node.buffers | by_leaf).items():
-            for name, buffer in named.items():
-                owner = paths.enclosing(name, arrays)
-                if owner is None:
-                    shared.append((f"{field}/{name}", _bytes(buffer)))
-                else:
-                    buffers[owner].append((field, buffer))
+    buffers, shared = _contents(root, arrays)
+    routing, reasons = _routing(root)
+    training = _training(root)
     rows = tuple(
         Row(
             path=name,
             shape=jnp.shape(param),
             dtype=str(dtypes.dtype_of(param)),
-            buffers=tuple(
-                (field, str(jnp.asarray(jax.tree.leaves(buffer)[0]).dtype))
-                for field, buffer in buffers[name]
-                if jax.tree.leaves(buffer)
-            ),
+            buffers=tuple((field, _dtype(buffer)) for field, buffer in buffers[name]),
             bytes=_bytes([buffer for _, buffer in buffers[name]]),
             routing=(routing[name] or "fallback") if name in routing else None,
+            reason=reasons.get(name),
+            **training[name],
         )
         for name, param in arrays.items()
     )
-    notes = _notes(root, arrays, reasons)
-    trained = {name: param for name, param in arrays.items() if not notes[name].frozen}
-    warnings = dict.fromkeys(find(root, trained, reasons))
-    return Explanation(rows, tuple(shared), _bytes(root.value), tuple(warnings), notes)
+    trained = {row.path: arrays[row.path] for row in rows if not row.frozen}
+    warnings = dict.fromkeys(_warnings(root, trained, reasons))
+    return Explanation(
+        rows=rows, shared=tuple(shared), total_bytes=_bytes(root.value), warnings=tuple(warnings)
+    )
 
 
-def _notes(
-    root: state_tree.Stage, params: dict[str, Any], reasons: dict[str, str]
-) -> dict[str, Note]:
-    notes = {name: Note(reason=reasons.get(name)) for name in params}
+def _contents(
+    root: Stage, params: Collection[str]
+) -> tuple[dict[str, list[tuple[str, PyTree]]], list[tuple[str, int]]]:
+    """The named buffers of each parameter, and the names and sizes of all other arrays."""
+    buffers = collections.defaultdict(list)
+    shared = []
+    for node in root.walk():
+        fields = ["factors"] if node is node.group else sorted(node.shared.keys() & LEAF_FIGURES)
+        by_leaf = {field: paths.named_leaves(getattr(node.value, field)) for field in fields}
+        shared += [(field, _bytes(x)) for field, x in node.shared.items() if field not in by_leaf]
+        for field, named in (node.buffers | by_leaf).items():
+            for name, buffer in named.items():
+                owner = paths.enclosing(name, params)
+                if owner is None:
+                    shared.append((f"{field}/{name}", _bytes(buffer)))
+                elif jax.tree.leaves(buffer):
+                    buffers[owner].append((field, buffer))
+    return buffers, shared
 
-    def note(names: Iterable[str], **facts: Any) -> None:
-        notes.update({name: notes[name]._replace(**facts) for name in names if name in notes})
+
+def _routing(root: Stage) -> tuple[Routing, dict[str, str]]:
+    """Where each leaf goes, and why."""
+    routing: Routing = {}
+    reasons: dict[str, str] = {}
+    for node in root.walk():
+        # A block inside `route` sees only the matrices, so the outermost routing is the true one.
+        found = node.info.routing or {}
+        if isinstance(found, Found) and found.keys() - routing.keys():
+            reasons = found.reasons | reasons
+        routing = {**found, **routing}
+    return routing, reasons
+
+
+def _training(root: Stage) -> dict[str, dict[str, Any]]:
+    """For each leaf, the fields of its `Row` that say how it is trained."""
+    facts: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+
+    def record(names: Iterable[str], **values: object) -> None:
+        for name in names:
+            facts[name] |= values
 
     nodes = list(root.walk())
     for node in nodes:
         if isinstance(node.value, OptimizerState):
-            note(node.info.trains(), decayed=False)
+            record(node.info.trains(), decayed=False)
     for node in nodes:
         # An optimizer of Optax, such as Muon's fallback, does not say whether it decays.
-        note(
-            () if node.is_ours else (n for named in node.buffers.values() for n in named),
-            decayed=None,
-        )
-        note(node.info.frozen, frozen=True, decayed=False)
+        if not node.is_ours:
+            record(node.owners, decayed=None)
+        record(node.info.frozen, frozen=True, decayed=False)
         for name, factor in (node.info.factors or {}).items():
-            old = notes[name]
-            note([name], factor=_product(old.factor, factor), start=max(old.start, node.info.start))
+            own = facts[name]
+            own["factor"] = _product(own.get("factor", 1.0), factor)
+            own["start"] = max(own.get("start", 0), node.info.start)
     for node in nodes:
-        note(node.info.decayed() if node.info.decayed else (), decayed=True)
-    return notes
+        if node.info.decayed:
+            record(node.info.decayed(), decayed=True)
+    return facts
+
+
+def _dtype(buffer: PyTree) -> str:
+    first, *_ = jax.tree.leaves(buffer)
+    return str(jnp.asarray(first).dtype)
 
 
 def _product(outer: Any, inner: Any) -> Any:
@@ -128,7 +147,7 @@ def _bytes(tree: PyTree) -> int:
     return sum(x.size * x.dtype.itemsize for x in map(jnp.asarray, jax.tree.leaves(tree)))
 
 
-def find(root: Stage, params: Mapping[str, Any], reasons: Mapping[str, str]) -> Iterator[str]:
+def _warnings(root: Stage, params: Mapping[str, Any], reasons: Mapping[str, str]) -> Iterator[str]:
     """A line for each likely mistake in a traced state. `params` lacks the frozen leaves."""
     nodes = list(root.walk())
     yield from _of_precision(nodes, params)
@@ -231,4 +250,4 @@ def _has_stateless_side(node: Stage) -> bool:
 
 
 def _names_in(node: Stage) -> list[str]:
-    return [*node.info.trains(), *(name for named in node.buffers.values() for name in named)]
+    return [*node.info.trains(), *node.owners]

@@ -22,6 +22,11 @@ class Row(NamedTuple):
         buffers: A (name, dtype) pair for each of its buffers.
         bytes: The size of those buffers.
         routing: Under Muon, SOAP or `route`, the leaf's `Matrix` or `"fallback"`. Otherwise `None`.
+        reason: Why Muon takes the leaf or leaves it. `None` under other optimizers.
+        factor: The number, schedule or array by which `grouped` multiplies its step.
+        start: The step at which it begins to move.
+        frozen: Whether `grouped` freezes it.
+        decayed: Whether a weight decay acts on it. `None` if Optax trains it, which does not say.
     """
 
     path: str
@@ -30,19 +35,6 @@ class Row(NamedTuple):
     buffers: tuple[tuple[str, str], ...]
     bytes: int
     routing: Matrix | str | None
-
-
-class Note(NamedTuple):
-    """How one parameter in an `Explanation` is trained.
-
-    Attributes:
-        reason: Why Muon takes the leaf or leaves it. `None` under other optimizers.
-        factor: The number, schedule or array by which `grouped` multiplies its step.
-        start: The step at which it begins to move.
-        frozen: Whether `grouped` freezes it.
-        decayed: Whether a weight decay acts on it. `None` if Optax trains it, which does not say.
-    """
-
     reason: str | None = None
     factor: Any = 1.0
     start: int = 0
@@ -55,20 +47,18 @@ class Explanation:
     """What `explain` found. It prints as a table, in a terminal and in a notebook.
 
     Attributes:
-        rows: A `Row` for each parameter.
+        rows: A named tuple for each parameter, with its `path`, `shape` and `dtype`; its `buffers`
+            and their `bytes`; its `routing` and the `reason` for that; its `factor` and `start`;
+            and whether it is `frozen` and `decayed`.
         shared: A (name, bytes) pair for each array that belongs to no parameter.
         total_bytes: The size of the whole state.
         warnings: Lines about what is likely to go wrong.
-        notes: For each path, a named tuple of the `reason` for its routing, its `factor` and
-            `start`, and whether it is `frozen` and `decayed`. `decayed` is `None` under an
-            optimizer of Optax, which does not say.
     """
 
     rows: tuple[Row, ...]
     shared: tuple[tuple[str, int], ...]
     total_bytes: int
     warnings: tuple[str, ...]
-    notes: dict[str, Note] = dataclasses.field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         table = self._table()
@@ -94,9 +84,8 @@ class Explanation:
         table = [["parameter", "shape", "dtype", "routing", "training", "buffers", "state"]]
         for row in self.rows:
             buffers = ", ".join(f"{name} {dtype}" for name, dtype in row.buffers) or "none"
-            note = self.notes.get(row.path, Note())
-            route = _route(row) + (f" ({note.reason})" if note.reason else "")
-            cells = [row.path or "(params)", str(row.shape), row.dtype, route, _training(note)]
+            route = _route(row) + (f" ({row.reason})" if row.reason else "")
+            cells = [row.path or "(params)", str(row.shape), row.dtype, route, _training(row)]
             table.append([*cells, buffers, format_bytes(row.bytes)])
         empty = [at for at in (3, 4) if not any(cells[at] for cells in table[1:])]
         return [[cell for at, cell in enumerate(cells) if at not in empty] for cells in table]
@@ -104,10 +93,13 @@ class Explanation:
     def _footer(self) -> list[str]:
         counts = collections.Counter(name for name, _ in self.shared)
         names = ", ".join(name if n == 1 else f"{name} ({n})" for name, n in counts.items())
-        shared = [f"Shared: {format_bytes(sum(size for _, size in self.shared))} in {names}."]
+        lines = []
+        if counts:
+            size = sum(size for _, size in self.shared)
+            lines.append(f"Shared: {format_bytes(size)} in {names}.")
         values = sum(math.prod(row.shape) for row in self.rows)
-        total = f"Total: {format_bytes(self.total_bytes)} of state for {values:,} parameters."
-        return [*(shared if counts else []), total, *self.warnings]
+        lines.append(f"Total: {format_bytes(self.total_bytes)} of state for {values:,} parameters.")
+        return [*lines, *self.warnings]
 
 
 def _route(row: Row) -> str:
@@ -117,19 +109,32 @@ def _route(row: Row) -> str:
     for matrix, shape in axes.pieces(row.routing, row.shape):
         inputs, outputs = axes.sides(matrix, shape)
         count = math.prod(shape) // max(inputs * outputs, 1)
-        sizes.append(f"{count} of " * (count > 1) + f"{inputs} -> {outputs}")
+        size = f"{inputs} -> {outputs}"
+        sizes.append(f"{count} of {size}" if count > 1 else size)
     return ", ".join(sizes)
 
 
-def _training(note: Note) -> str:
-    if note.frozen:
+def _training(row: Row) -> str:
+    if row.frozen:
         return "frozen"
-    words = ["rate x a schedule"]
-    if not callable(note.factor):
-        ends = dict.fromkeys(f"{end(np.asarray(note.factor)):.3g}" for end in (np.min, np.max))
-        words = [] if [*ends] == ["1"] else [f"rate x {' to '.join(ends)}"]
-    words += [f"from step {note.start}"] if note.start else []
-    return ", ".join([*words, "decayed"] if note.decayed else words)
+    words = []
+    factor = _factor(row)
+    if factor != "1":
+        words.append(f"rate x {factor}")
+    if row.start:
+        words.append(f"from step {row.start}")
+    if row.decayed:
+        words.append("decayed")
+    return ", ".join(words)
+
+
+def _factor(row: Row) -> str:
+    if callable(row.factor):
+        return "a schedule"
+    values = np.asarray(row.factor)
+    least = f"{values.min():.3g}"
+    most = f"{values.max():.3g}"
+    return least if least == most else f"{least} to {most}"
 
 
 def format_bytes(count: int) -> str:

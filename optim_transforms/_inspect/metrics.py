@@ -56,10 +56,14 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     if records:
         values |= {name: getattr(records[0], name) for name in FIGURES}
     for record in records:
-        for field in LEAF_FIGURES if isinstance(record, MonitoredLeavesState) else ():
+        if not isinstance(record, MonitoredLeavesState):
+            continue
+        for field in LEAF_FIGURES:
             by_leaf = paths.named_leaves(getattr(record, field))
             values |= {f"{field}/{name}": figure for name, figure in by_leaf.items()}
-    for guard in _copies("guarded", GuardedState, state)[:1]:
+    guards = _copies("guarded", GuardedState, state)
+    if guards:
+        guard = guards[0]
         values |= {name: getattr(guard, name) for name in _GUARD_FIGURES}
         if guard.scaling is not None:
             values["loss_scale"] = guard.scaling.loss_scale

@@ -69,11 +69,10 @@ class Reader:
     """Guesses for states that belong to parameters like `params`."""
 
     def __init__(self, params: PyTree) -> None:
-        self._params = dict(zip(*paths.flatten_with_names(params)[:2], strict=True))
-        self._containers = {
-            optax.MaskedNode,
-            *map(type, paths.find(lambda _: True, params, nested=True)),
-        }
+        names, _, _ = paths.flatten_with_names(params)
+        self._params = set(names)
+        nodes = paths.find(lambda _: True, params, nested=True)
+        self._containers = {optax.MaskedNode, *map(type, nodes)}
 
     def is_bare(self, state: Any) -> bool:
         """Whether a whole state is one array, or one tree like the parameters, with no field."""
@@ -97,7 +96,7 @@ class Reader:
             return Role.MARKER
         if names == {""}:
             return self._role_of_array(field, jax.tree.leaves(value)[0])
-        is_owned = any(not self._params.keys().isdisjoint(paths.prefixes(name)) for name in names)
+        is_owned = any(not self._params.isdisjoint(paths.prefixes(name)) for name in names)
         return Role.BUFFERS if is_owned or not paths.find(self._is_record, value) else Role.INNER
 
     def _role_of_array(self, field: str, array: Any) -> Role:

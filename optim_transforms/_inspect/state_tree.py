@@ -74,7 +74,14 @@ class Stage:
         """The labels of the partitions that this node lies in, outermost first."""
         if self.parent is None:
             return ()
-        return (*self.parent.labels, *[self.key] * isinstance(self.parent.value, Mapping))
+        if isinstance(self.parent.value, Mapping):
+            return (*self.parent.labels, self.key)
+        return self.parent.labels
+
+    @property
+    def owners(self) -> set[str]:
+        """The leaves for which this stage itself has a buffer."""
+        return {name for named in self.buffers.values() for name in named}
 
     @functools.cached_property
     def groups(self) -> list["Stage"]:
@@ -99,7 +106,7 @@ class Stage:
     @property
     def is_chain(self) -> bool:
         """Whether the children run one after another."""
-        holder = self.parent and self.parent.value
+        holder = None if self.parent is None else self.parent.value
         if type(self.value) is tuple:
             return not isinstance(holder, GroupedState)
         return isinstance(self.value, dict) and not isinstance(holder, optax.PartitionState)
@@ -155,8 +162,10 @@ def parse_state(state: Any, params: PyTree) -> Stage:
         declared = states.roles_of(value)
         node = Stage(value, parent, key, is_bare=not declared and reader.is_bare(value))
         node.info = introspection.read(value) or node.info
-        for field, part in [(BARE, value)] if node.is_bare else paths.children(value)[0]:
-            role = node.roles[field] = declared.get(field) or reader.role(value, field, part)
+        parts = [(BARE, value)] if node.is_bare else paths.children(value)[0]
+        for field, part in parts:
+            role = declared.get(field) or reader.role(value, field, part)
+            node.roles[field] = role
             if role is Role.INNER:
                 node.children.append(visit(part, node, field))
             elif role in _BUFFERS:
@@ -173,13 +182,8 @@ def parse_state(state: Any, params: PyTree) -> Stage:
 
 
 def _named(buffers: PyTree, params: Collection[str]) -> dict[str, Any]:
-    pairs = [
-        pair
-        for pair in zip(*paths.flatten_to(buffers, params)[:2], strict=True)
-        if pair[1] is not None
-    ]
-    paths.refuse_repeats(name for name, _ in pairs)
-    return dict(pairs)
+    names, arrays, _ = paths.flatten_to(buffers, params)
+    return {name: array for name, array in zip(names, arrays, strict=True) if array is not None}
 
 
 def _replaced(buffers: PyTree, values: Mapping[str, Any]) -> PyTree:

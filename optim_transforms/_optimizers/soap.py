@@ -27,6 +27,9 @@ _SIDES = ("left", "right")
 
 # A side that is not rotated has `None` for its basis.
 Basis = jax.Array | None
+Sides = list[jax.Array | None]
+# The bases, and Adam's two moments in them.
+Rotated = tuple[Sides, jax.Array, jax.Array]
 
 
 def soap(
@@ -169,21 +172,22 @@ def _scale_by_soap(
     )
 
 
-def _keep(grams: list[Any], bases: list[Any], mu: jax.Array, nu: jax.Array) -> Any:
+def _keep(grams: Sides, bases: Sides, mu: jax.Array, nu: jax.Array) -> Rotated:
     return bases, mu, nu
 
 
-def _find(grams: list[Any], bases: list[Any], mu: jax.Array, nu: jax.Array) -> Any:
+def _find(grams: Sides, bases: Sides, mu: jax.Array, nu: jax.Array) -> Rotated:
     return [None if gram is None else _eigenvectors(gram) for gram in grams], mu, nu
 
 
-def _refresh(grams: list[Any], bases: list[Any], mu: jax.Array, nu: jax.Array) -> Any:
+def _refresh(grams: Sides, bases: Sides, mu: jax.Array, nu: jax.Array) -> Rotated:
     new = list(bases)
     for axis, (gram, basis) in enumerate(zip(grams, bases, strict=True)):
-        if gram is not None:
+        if gram is not None and basis is not None:
             new[axis], order = _power_iteration(gram, basis)
             nu = jnp.take(nu, order, axis)
-    return new, _rotate(_rotate_back(mu, *bases), *new), nu
+    unrotated = _rotate_back(mu, *bases)
+    return new, _rotate(unrotated, *new), nu
 
 
 def _rotate(x: jax.Array, left: Basis, right: Basis) -> jax.Array:

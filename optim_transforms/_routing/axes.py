@@ -27,7 +27,8 @@ def check_fits(matrix: Matrix, name: str, shape: tuple[int, ...], argument: str)
     else:
         outputs = math.prod(shape[axis] for axis in matrix.outputs)
         blocks = matrix.blocks
-        if outputs == sum(blocks) if isinstance(blocks, tuple) else outputs % blocks == 0:
+        divides = outputs == sum(blocks) if isinstance(blocks, tuple) else outputs % blocks == 0
+        if divides:
             return
         fault = f"its {outputs} outputs do not divide into {blocks} blocks"
     raise ValueError(
@@ -78,9 +79,8 @@ def map_stacks(
 
 def sides(matrix: Matrix, shape: tuple[int, ...]) -> tuple[int, int]:
     """The number of inputs and of outputs of each matrix."""
-    inputs, outputs = (
-        math.prod(shape[a] for a in axes) for axes in (matrix.inputs, matrix.outputs)
-    )
+    inputs = math.prod(shape[axis] for axis in matrix.inputs)
+    outputs = math.prod(shape[axis] for axis in matrix.outputs)
     return inputs, outputs // _count(matrix)
 
 
@@ -99,9 +99,8 @@ def to_matrices(array: jax.Array, matrix: Matrix) -> jax.Array:
     """`array` with the axes (batch axes.., blocks, inputs, outputs)."""
     inputs, outputs = sides(matrix, array.shape)
     *batch, blocks = batch_shape(matrix, array.shape)
-    apart = jnp.transpose(array, _order(matrix, array.ndim)).reshape(
-        *batch, inputs, blocks, outputs
-    )
+    ordered = jnp.transpose(array, _order(matrix, array.ndim))
+    apart = ordered.reshape(*batch, inputs, blocks, outputs)
     return jnp.swapaxes(apart, -3, -2)
 
 

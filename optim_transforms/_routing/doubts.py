@@ -28,7 +28,9 @@ def ambiguity(reader: Reader, ambiguous: list[str]) -> str:
         remedy = f"If the tree is MaxText's, pass layout='maxtext'. If not:\n{remedy}"
     elif experts:
         orders = [("inputs, outputs", 1, 2), ("outputs, inputs", 2, 1)]
-        for order, inputs, outputs in orders[:: -1 if isinstance(reader, PyTorchReader) else 1]:
+        if isinstance(reader, PyTorchReader):
+            orders.reverse()
+        for order, inputs, outputs in orders:
             matrix = f"Matrix(inputs=({inputs},), outputs=({outputs},))"
             entries = ", ".join(f"{name!r}: {matrix}" for name in experts)
             remedy += f"\nIf they are (experts, {order}), that is matrices={{{entries}}}."
@@ -175,13 +177,13 @@ def _is_usual(window: Shape, parts: Parts) -> bool:
 
 def _may_be_pytorch(reader: Reader) -> bool:
     """False if the biases show that every `weight` has its outputs last."""
-    last = [
-        bias[-1] == shape[-1]
-        for parts, shape in reader.shapes.items()
-        if parts[-1] == "weight" and len(shape) == 2 and shape[0] != shape[1]
-        if (bias := reader.shapes.get((*parts[:-1], "bias")))
-    ]
-    return not (last and all(last))
+    outputs_last = []
+    for parts, shape in reader.shapes.items():
+        bias = reader.shapes.get((*parts[:-1], "bias"))
+        is_oblong = len(shape) == 2 and shape[0] != shape[1]
+        if parts[-1] == "weight" and is_oblong and bias:
+            outputs_last.append(bias[-1] == shape[-1])
+    return not (outputs_last and all(outputs_last))
 
 
 def _looks_like_maxtext(reader: Reader, parts: Parts) -> bool:
@@ -192,7 +194,8 @@ def _looks_like_maxtext(reader: Reader, parts: Parts) -> bool:
 def _is_scanned_on_axis_1(reader: Reader, parts: Parts) -> bool:
     """Whether the first and the last kernel of the leaf's block share axis 1, and not axis 0."""
     for first, last, rank in (("query", "out", 4), ("wi_0", "wo", 3), ("wi", "wo", 3)):
-        a, b = (reader.shapes.get((*parts[:-2], name, "kernel"), ()) for name in (first, last))
+        a = reader.shapes.get((*parts[:-2], first, "kernel"), ())
+        b = reader.shapes.get((*parts[:-2], last, "kernel"), ())
         if len(a) == len(b) == rank and a[1] == b[1] and a[0] != b[0]:
             return True
     return False

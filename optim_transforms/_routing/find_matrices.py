@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from optim_transforms._core import checks, dtypes, freezing, paths, patterns
+from optim_transforms._core import checks, freezing, paths, patterns
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.types import PyTree
 from optim_transforms._routing import doubts, layouts, names, tables
@@ -89,9 +89,7 @@ def embeddings(params: PyTree) -> list[str]:
 
 
 def _reader(params: PyTree, layout: str | None, *, by_role: bool = True) -> Reader:
-    shapes = {
-        n: jnp.shape(x) for n, x in paths.named_leaves(params).items() if dtypes.is_floating(x)
-    }
+    shapes = {name: jnp.shape(leaf) for name, leaf in paths.floating_leaves(params).items()}
     # A frozen leaf is not routed, but it still tells what its neighbours are.
     every = shapes | freezing.hidden_leaves(params)
     by_parts = {names.split(name): shape for name, shape in every.items() if shape is not None}

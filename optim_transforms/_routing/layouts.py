@@ -65,7 +65,8 @@ class Reader:
         """`read` for the weight of a hidden layer."""
         if rank == 2:
             return UNNAMED
-        if parts[-1] not in ("kernel", "w") or not (matrix := self.kernels.layout(parts)):
+        matrix = self.kernels.layout(parts) if parts[-1] in ("kernel", "w") else None
+        if matrix is None:
             return None
         if self.kernels.in_attention(parts):
             return Reading(matrix, "attention, with heads")
@@ -129,9 +130,8 @@ class PyTorchReader(Reader):
         return super().is_head(parts) or is_top or (len(own) > 1 and own[0] == "cls")
 
     def is_table(self, parts: Parts) -> bool:
-        return names.is_table(_unadapted(parts), len(self.shapes[parts])) or _own(parts)[:-1] == (
-            "shared",
-        )
+        is_shared = _own(parts)[:-1] == ("shared",)
+        return is_shared or names.is_table(_unadapted(parts), len(self.shapes[parts]))
 
     def read_weight(self, parts: Parts, rank: int) -> Reading | None:
         if parts[-1] == "kernel":
@@ -170,7 +170,9 @@ class PyTorchReader(Reader):
         first = next((known[scope] for scope in scopes if scope in known), None)
         if first is None:
             return None
-        rows, columns = ((len(self.shapes[parts]) - back,) for back in (2, 1))
+        rank = len(self.shapes[parts])
+        rows = (rank - 2,)
+        columns = (rank - 1,)
         if first:
             return Reading(Matrix(rows, columns), "GPT-2's (in, out)")
         return Reading(Matrix(columns, rows), "PyTorch's (out, in)")

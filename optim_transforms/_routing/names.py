@@ -131,7 +131,12 @@ def is_stack(part: str) -> bool:
 
 
 def _leaf(parts: Parts) -> list[str]:
-    return next((found for part in reversed(parts) if (found := _words(part))), [])
+    """The words of the last part that has any."""
+    for part in reversed(parts):
+        words = _words(part)
+        if words:
+            return words
+    return []
 
 
 def _owner(parts: Parts) -> list[str]:

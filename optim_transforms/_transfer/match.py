@@ -1,8 +1,7 @@
 """Pairs saved buffers with a new state's blocks, and refuses what would be lost or misread."""
 
 import collections
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 
 from optim_transforms._core import paths
 from optim_transforms._core.states import Role
@@ -51,15 +50,17 @@ def assign_buffers(
             moved = [name for name in missing if name not in resting and name not in replaced]
             vacant |= {(field, name): holds for name in missing}
             if found:
-                _check_block(
-                    node, found, [] if node.roles.get(field) is Role.LOOSE_BUFFERS else missing
-                )
-            elif field in required[node] and moved and (not known or known.intersection(moved)):
-                lacking.append((field, min(known.intersection(moved) or moved)))
-            absent += [] if found else [(field, missing[0])]
-            sources[node] += found
+                is_loose = node.roles.get(field) is Role.LOOSE_BUFFERS
+                _check_block(node, found, [] if is_loose else missing)
+                sources[node] += found
+                continue
+            absent.append((field, missing[0]))
+            needed = known.intersection(moved) if known else moved
+            if needed and field in required[node]:
+                lacking.append((field, min(needed)))
         # The buffers of a user's block share its step, by which its rule may correct their bias.
-        lacking += absent if sources[node] and quantities.user_buffers(node) else []
+        if sources[node] and quantities.user_buffers(node):
+            lacking += absent
     has_users = any(map(quantities.user_buffers, [*sources, *(source.node for source in saved)]))
     users = _USERS_RULE if has_users else ""
     dropped = [source for queue in waiting.values() for source in queue]
@@ -93,7 +94,8 @@ def same_stages(new: Stage, old: Stage | None, sources: Sources) -> dict[Stage, 
     """
     pairs = {}
     for node, taken in sources.items():
-        if taken and (origin := taken[0].node) is not None and origin.kind == node.kind:
+        origin = taken[0].node if taken else None
+        if origin is not None and origin.kind == node.kind:
             pairs[node] = origin
     if old is None:
         return pairs
@@ -102,28 +104,36 @@ def same_stages(new: Stage, old: Stage | None, sources: Sources) -> dict[Stage, 
         inside = set(other.walk())
         return all(source.node in inside for inner in node.walk() for source in sources[inner])
 
-    def pair_by(key: Callable[[Stage], Any], most: float) -> None:
-        groups: dict[Any, tuple[list[Stage], list[Stage]]] = collections.defaultdict(
-            lambda: ([], [])
-        )
-        for side, root in enumerate((new, old)):
-            for node in root.walk():
-                groups[node.kind, tuple(node.shared), key(node)][side].append(node)
-        for news, olds in groups.values():
-            for node, other in (
-                zip(news, olds, strict=False) if len(news) == len(olds) <= most else ()
-            ):
-                is_free = node not in pairs and other not in pairs.values()
-                if (
-                    is_free
-                    and not _in_other_groups(node, other)
-                    and (most == 1 or is_consistent(node, other))
-                ):
-                    pairs[node] = other
+    def pair(node: Stage, other: Stage) -> None:
+        is_free = node not in pairs and other not in pairs.values()
+        if is_free and not _in_other_groups(node, other):
+            pairs[node] = other
 
-    pair_by(lambda node: (node.labels, accumulators(node)), float("inf"))
-    pair_by(lambda node: None, 1)
+    for news, olds in _alike(new, old, lambda node: (node.labels, accumulators(node))):
+        for node, other in zip(news, olds, strict=True):
+            if is_consistent(node, other):
+                pair(node, other)
+    for news, olds in _alike(new, old, lambda node: None):
+        if len(news) == 1:
+            pair(*news, *olds)
     return pairs
+
+
+def _alike(
+    new: Stage, old: Stage, key: Callable[[Stage], Hashable]
+) -> Iterator[tuple[list[Stage], list[Stage]]]:
+    """The nodes of each class and `key`, if the two states have equally many."""
+
+    def classes(root: Stage) -> dict[Hashable, list[Stage]]:
+        found = collections.defaultdict(list)
+        for node in root.walk():
+            found[node.kind, tuple(node.shared), key(node)].append(node)
+        return found
+
+    olds = classes(old)
+    for each, news in classes(new).items():
+        if len(news) == len(olds[each]):
+            yield news, olds[each]
 
 
 def _in_other_groups(new: Stage, old: Stage) -> bool:

@@ -65,8 +65,9 @@ def held(node: Stage, field: str) -> Quantity:
 
 def user_buffers(node: Stage | None) -> tuple[str, ...] | None:
     """The buffer names of a user's block, which exchanges buffers only with its like."""
-    is_users = node is not None and isinstance(node.value, states.BlockState)
-    return tuple(sorted(node.value.buffers)) if node and is_users else None
+    if node is None or not isinstance(node.value, states.BlockState):
+        return None
+    return tuple(sorted(node.value.buffers))
 
 
 def _input(node: Stage) -> str:

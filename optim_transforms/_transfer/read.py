@@ -11,7 +11,7 @@ import optax.contrib
 
 from optim_transforms._core import dtypes, paths, states
 from optim_transforms._core.states import Role
-from optim_transforms._core.types import PyTree
+from optim_transforms._core.types import Arrays, PyTree
 from optim_transforms._inspect import optax_states, state_tree
 from optim_transforms._inspect.state_tree import Stage
 from optim_transforms._optimizers.adafactor import factored_axes
@@ -83,7 +83,7 @@ def read_run(old: Stage, overall: int, *, is_stated: bool = False) -> SavedRun:
             holds = quantities.held(node, field)
             saved += [SavedBuffer(field, name, x, step, holds, node) for name, x in named.items()]
     unknown = [(node, field) for node in old.walk() for field in node.fields(Role.UNKNOWN)]
-    return SavedRun(saved, overall, is_stated, old, idle, unknown)
+    return SavedRun(saved, overall, is_stated=is_stated, old=old, idle=idle, unknown=unknown)
 
 
 def counts(nodes: Iterable[Stage]) -> list[int]:
@@ -125,18 +125,19 @@ def convert_stages(state: Any, params: PyTree, kinds: Collection[str]) -> Any:
     return visit(state) if wanted else state
 
 
-def _lion(old: Any, params: dict[str, Any]) -> Any:
-    return states.LionState(old.count, old.mu)
+def _lion(old: optax.ScaleByLionState, params: Arrays) -> states.LionState:
+    return states.LionState(step=old.count, mu=old.mu)
 
 
-def _factored(old: Any, params: dict[str, Any]) -> Any:
+def _factored(old: optax.FactoredState, params: Arrays) -> states.FactoredMomentState:
     """Optax drops the axis of each mean, and keeps one zero for a buffer that a leaf has not."""
     theirs = {field: paths.named_leaves(getattr(old, field)) for field in ("v_row", "v_col", "v")}
     ours = {field: dict(named) for field, named in theirs.items()}
     for name in theirs["v"]:
         shape = jnp.shape(params.get(name, theirs["v"][name]))
         is_whole = jnp.shape(theirs["v"][name]) == shape
-        for field in ("v_row", "v_col") if is_whole else ("v",):
+        unused = ("v_row", "v_col") if is_whole else ("v",)
+        for field in unused:
             ours[field][name] = None
         if is_whole or len(shape) < 2:
             continue
@@ -150,28 +151,36 @@ def _factored(old: Any, params: dict[str, Any]) -> Any:
                 )
             ours[fields[axis]][name] = jnp.expand_dims(theirs[field][name], axis)
     trees = {field: paths.replace_leaves(getattr(old, field), ours[field]) for field in ours}
-    return states.FactoredMomentState(old.count, **trees)
+    return states.FactoredMomentState(step=old.count, **trees)
 
 
-def _momentum(old: Any) -> Any:
+def _momentum(old: optax.EmaState) -> states.AfterRateState:
     """Optax averages Adafactor's steps before it gives them their minus sign."""
     steps = jax.tree.map(jnp.negative, old.ema)
-    return states.AfterRateState((states.FirstMomentState(old.count, steps),))
+    moment = states.FirstMomentState(step=old.count, mu=steps)
+    return states.AfterRateState(after_rate=(moment,))
 
 
-def _schedule_free(old: Any, params: dict[str, Any]) -> Any:
+def _schedule_free(old: optax.contrib.ScheduleFreeState, params: Arrays) -> PyTree:
     """Optax keeps z, and counts from 1. With y = β₁x + (1-β₁) z, the gap z - x is (z - y)/β₁."""
-    b1, count = (np.asarray(paths.unboxed(x)) for x in (old.b1, old.step_count))
+    b1 = float(paths.unboxed(old.b1))
+    count = np.asarray(paths.unboxed(old.step_count))
 
-    def gap(name: str, z: Any) -> Any:
+    def gap(name: str, z: jax.Array) -> jax.Array:
         if name not in params or jnp.shape(params[name]) != jnp.shape(z):
             return z  # The transfer refuses it by name, unless it is discarded.
         working = dtypes.working_dtype(z, params[name])
-        return (jnp.asarray(z, working) - jnp.asarray(params[name], working)) / float(b1)
+        return (jnp.asarray(z, working) - jnp.asarray(params[name], working)) / b1
 
-    gaps = paths.replace_leaves(old.z, {n: gap(n, z) for n, z in paths.named_leaves(old.z).items()})
-    ours = states.GapState(count - 1, gaps, old.max_lr, old.weight_sum, jnp.asarray(float(b1) - 1))
-    return old.base_optimizer_state, states.AfterRateState((ours,))
+    gaps = {name: gap(name, z) for name, z in paths.named_leaves(old.z).items()}
+    ours = states.GapState(
+        step=count - 1,
+        gap=paths.replace_leaves(old.z, gaps),
+        max_rate=old.max_lr,
+        weight_sum=old.weight_sum,
+        reach=jnp.asarray(b1 - 1),
+    )
+    return old.base_optimizer_state, states.AfterRateState(after_rate=(ours,))
 
 
 _FORMS: dict[type, tuple[type, Callable[[Any, dict[str, Any]], Any]]] = {

@@ -78,9 +78,7 @@ def transfer_state(
     kinds = {node.kind for node in new.walk()}
     old = parse_users_state("old_state", convert_stages(old_state, params, kinds), params)
     run = read_run(old, _overall_step(old, step), is_stated=step is not None)
-    for pattern in patterns.as_tuple(
-        "discard", discard if isinstance(discard, str) else [*discard]
-    ):
+    for pattern in patterns.as_tuple("discard", discard):
         run = _without(pattern, run, new)
     remedy = "To leave it behind on purpose, put its name or its path in discard=."
     return fill_state(tx, new, params, run, remedy)
@@ -183,7 +181,8 @@ def fill_state(
             if isinstance(node.value, GapState) and origin is not None:
                 array = _rescaled(array, _factor(origin, name, {}), _factor(node, name, shared))
             buffers[field][name] = _stored_like(array, node.buffers[field][name], f"{field}/{name}")
-        return buffers, {f: _tree_like(node, f, value) for f, value in shared.get(node, {}).items()}
+        values = shared.get(node, {})
+        return buffers, {field: _tree_like(node, field, value) for field, value in values.items()}
 
     return root.rebuild(changes)
 
@@ -195,11 +194,16 @@ def _carried(
     values: dict[str, Any] = dict.fromkeys(node.fields(Role.COUNTER), steps)
     if old is None:
         return values
+    roles = [Role.REPORT, Role.WINDOW]
     # A tally without the gradients that it counts would make the next mean too small.
-    fields = old.fields(Role.REPORT, Role.WINDOW, *[Role.TALLY] * bool(sources[node]))
-    fields += old.fields(Role.CARRIED) if sources[node] or not node.buffers else []
-    fields += [field for field in old.fields(Role.UNKNOWN) if (old, field) in run.unknown]
-    fields += old.fields(Role.COUNTER) if len(values) > 1 else []
+    if sources[node]:
+        roles.append(Role.TALLY)
+    if sources[node] or not node.buffers:
+        roles.append(Role.CARRIED)
+    if len(values) > 1:
+        roles.append(Role.COUNTER)
+    unknown = [field for field in old.fields(Role.UNKNOWN) if (old, field) in run.unknown]
+    fields = old.fields(*roles) + unknown
     return values | {field: old.shared[field] for field in fields if field in node.shared}
 
 
@@ -207,12 +211,13 @@ def _carried_weights(new: Stage, old: Stage | None, sources: Sources) -> dict[St
     """The old weight for each bias correction of a carried average. It knows the old decays."""
     olds = {} if old is None else state_tree.corrected_averages(old)
     weights = {each: node.shared["weight"] for node, averages in olds.items() for each in averages}
-    return {
-        node: weights[origin]
-        for node, averages in state_tree.corrected_averages(new).items()
-        for average in averages
-        if sources[average] and (origin := sources[average][0].node) in weights
-    }
+    carried = {}
+    for node, averages in state_tree.corrected_averages(new).items():
+        for average in averages:
+            origin = sources[average][0].node if sources[average] else None
+            if origin in weights:
+                carried[node] = weights[origin]
+    return carried
 
 
 def _refuse_lost_time(root: Stage, run: SavedRun) -> None:
@@ -278,9 +283,10 @@ def _times_to_derive(
     for node in dated:
         if not node.is_ours or known[node].keys() >= set(node.fields(Role.DERIVED, Role.REPORT)):
             continue
+        fields = node.fields(Role.DERIVED)
         if node.info.scalars_after is not None:
             wanted[node] = _time(node, dated)
-        elif fields := node.fields(Role.DERIVED):
+        elif fields:
             raise ValueError(
                 f"{fields[0]!r} of {node.kind} follows from its block's settings, but tx.init "
                 "does not call that block's init. Pass the transformation itself."
@@ -291,7 +297,9 @@ def _times_to_derive(
 def _time(node: Stage, dated: dict[Stage, int]) -> Time:
     if not node.groups:
         return Time(dated[node])
-    return Time(dated[node], dated.get(node.groups[-1].grouped, 0) - dated.get(node.groups[0], 0))
+    in_run = dated.get(node.groups[-1].grouped, 0)
+    in_group = dated.get(node.groups[0], 0)
+    return Time(dated[node], missed=in_run - in_group)
 
 
 def _factor(node: Stage, name: str, changes: dict[Stage, dict[str, Any]]) -> Any:
@@ -317,7 +325,8 @@ def _tree_like(node: Stage, field: str, value: Any) -> Any:
     arrays = jax.tree.leaves(value)
     targets, structure = jax.tree.flatten(node.shared[field])
     old = list(map(jnp.shape, arrays))
-    if old != (new := list(map(jnp.shape, targets))):
+    new = list(map(jnp.shape, targets))
+    if old != new:
         if node.roles[field] in (Role.REPORT, Role.WINDOW):
             return node.shared[field]
         raise ValueError(

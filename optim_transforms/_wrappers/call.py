@@ -281,14 +281,13 @@ def with_old_buffers(sits_out: Arrays, new: Any, old: Any, model: PyTree) -> Any
     olds = dict(zip(root.walk(), state_tree.parse_state(old, model).walk(), strict=True))
 
     def changes(stage: state_tree.Stage) -> tuple[dict[str, Any], dict[str, Any]]:
-        buffers = {
-            field: {
-                name: selected(~sits_out[owner], buffer, olds[stage].buffers[field][name])
-                for name, buffer in named.items()
-                if (owner := paths.enclosing(name, sits_out)) is not None
-            }
-            for field, named in stage.buffers.items()
-        }
+        buffers: dict[str, dict[str, PyTree]] = {field: {} for field in stage.buffers}
+        for field, named in stage.buffers.items():
+            for name, buffer in named.items():
+                owner = paths.enclosing(name, sits_out)
+                if owner is not None:
+                    before = olds[stage].buffers[field][name]
+                    buffers[field][name] = selected(~sits_out[owner], buffer, before)
         return buffers, {}
 
     return root.rebuild(changes)

@@ -236,7 +236,7 @@ class Core(NamedTuple):
         """The leaves whose gradients a `grouped` in it ignores."""
         frozen: set[str] = set()
         for grouped in self.holding(GroupedState):
-            seen = paths.flatten_with_names(grouped.groups[0].factors)[0]
+            seen, _, _ = paths.flatten_with_names(grouped.groups[0].factors)
             frozen |= set(seen).difference(*map(freezing.members, grouped.groups))
         return frozen
 
@@ -277,11 +277,8 @@ def refuse_hidden_stages(
             "an accumulate that it cannot see. Use one accumulate, with no other stage in between."
         )
     groups = description.groups
-    if (
-        groups
-        and groups.has_late_leaves
-        and (core.holding(GuardedState) or _holds(states, optax.ApplyIfFiniteState))
-    ):
+    skips = core.holding(GuardedState) or _holds(states, optax.ApplyIfFiniteState)
+    if groups and groups.has_late_leaves and skips:
         raise ValueError(
             "With starts=, each group would skip steps by itself, and their schedules would drift "
             "apart. Take the guard or optax.apply_if_finite out, and put guarded around grouped."

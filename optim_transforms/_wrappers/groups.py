@@ -232,9 +232,11 @@ def _factor(name: str, value: Any) -> Factor:
 
 
 def _check_fit(factor: Factor | None, name: str, shape: tuple[int, ...]) -> None:
-    own = () if factor is None or isinstance(factor.source, Setting) else factor.source.shape
+    if factor is None or isinstance(factor.source, Setting):
+        return
+    own = factor.source.shape
     pairs = zip(own[::-1], shape[::-1], strict=False)
-    if factor and (len(own) > len(shape) or any(mine not in (1, other) for mine, other in pairs)):
+    if len(own) > len(shape) or any(mine not in (1, other) for mine, other in pairs):
         raise ValueError(
             f"{factor.name} has shape {own}, which does not broadcast to {paths.label(name)}, of "
             f"shape {shape}. Give it length 1 on each axis along which it does not vary."

@@ -98,8 +98,9 @@ class Monitor:
         }
 
         def recorded(state: State) -> State:
+            fields = LEAF_FIGURES if self.per_leaf else ()
             trees = {}
-            for field in LEAF_FIGURES if self.per_leaf else ():
+            for field in fields:
                 old = paths.named_leaves(getattr(state, field))
                 new = {name: rms(field.removesuffix("_rms"), name, x) for name, x in old.items()}
                 trees[field] = paths.replace_leaves(getattr(state, field), new)

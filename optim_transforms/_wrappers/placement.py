@@ -97,8 +97,9 @@ def _placed(
         def step(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
             return inner.update(updates, state, params, **extra)
 
-        arguments = protocol.read_refs(updates), protocol.read_refs(params)
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((updates, state)))
+        updates = protocol.read_refs(updates)
+        params = protocol.read_refs(params)
         is_explicit = mesh is not None and shard_over in mesh.explicit_axes
         # The types of Explicit axes must not change under a model that `tx` evaluates.
         runs_model = extra.get("batch") is not None or "value_fn" in extra
@@ -106,10 +107,10 @@ def _placed(
         layout = [array.sharding for array in usual.arrays] if gathers else targets
         state = moved(state, [each.with_memory_kind("device") for each in layout])
         structure = jax.tree.structure(state)
-        state = boxed_like(state, usual.owners, arguments[0])
+        state = boxed_like(state, usual.owners, updates)
         if is_explicit and not gathers:
             step = _on_auto_axes(step, mesh, for_updates, targets)
-        outputs, state = step(arguments[0], state, arguments[1], extra)
+        outputs, state = step(updates, state, params, extra)
         steps = {n: sharding.put(x, for_updates[n]) for n, x in named_arrays(outputs).items()}
         state = jax.tree.unflatten(structure, jax.tree.leaves(moved(state, targets)))
         return paths.replace_leaves(outputs, steps), state
@@ -130,7 +131,8 @@ def _split(array: Any, name: str) -> Sharding:
     fitting = list(filter(fits, range(array.ndim)))
     if not fitting or any(name in names for names in spec):
         return array.sharding
-    spec[min(fitting, key=lambda at: bool(spec[at]))] += (name,)
+    axis = min(fitting, key=lambda at: bool(spec[at]))
+    spec[axis] += (name,)
     return array.sharding.update(spec=PartitionSpec(*spec))
 
 
@@ -146,17 +148,19 @@ def _on_auto_axes(
         def flat(arrays: dict[int, jax.Array]) -> Any:
             leaves = [arrays.get(at, leaf) for at, leaf in enumerate(given)]
             results.extend(step(*jax.tree.unflatten(structure, leaves)))
-            return dict.fromkeys(of_updates) | named_arrays(results[0]), jax.tree.leaves(results[1])
+            outputs, state = results
+            return dict.fromkeys(of_updates) | named_arrays(outputs), jax.tree.leaves(state)
 
         specs = jax.tree.map(
             lambda each: sharding.along(each.spec, mesh.explicit_axes), (of_updates, of_state)
         )
+        arrays = {at: leaf for at, leaf in enumerate(given) if isinstance(leaf, jax.Array)}
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            steps, buffers = jax.sharding.auto_axes(
-                flat, axes=mesh.explicit_axes, out_sharding=specs
-            )({at: leaf for at, leaf in enumerate(given) if isinstance(leaf, jax.Array)})
-        state = jax.tree.unflatten(jax.tree.structure(results[1]), buffers)
-        return paths.replace_leaves(results[0], steps), state
+            free = jax.sharding.auto_axes(flat, axes=mesh.explicit_axes, out_sharding=specs)
+            steps, buffers = free(arrays)
+        outputs, state = results
+        state = jax.tree.unflatten(jax.tree.structure(state), buffers)
+        return paths.replace_leaves(outputs, steps), state
 
     return call
 

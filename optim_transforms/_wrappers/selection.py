@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optim_transforms._core import checks, dtypes, paths
+from optim_transforms._core import checks, paths
 from optim_transforms._core.patterns import as_tuple, from_first_star, look_up, matched
 from optim_transforms._core.settings import FRACTION, number
 from optim_transforms._core.types import PyTree, Scalar
@@ -78,7 +78,7 @@ def layer_decay(
     """
     base = number("decay", decay, FRACTION)
     named = paths.named_leaves(params)
-    shapes = {name: jnp.shape(leaf) for name, leaf in named.items() if dtypes.is_floating(leaf)}
+    shapes = {name: jnp.shape(leaf) for name, leaf in paths.floating_leaves(params).items()}
     table = {pattern: pattern for pattern in as_tuple("layers", layers)}
     found = look_up("layers", table, list(shapes))
     if not found:
@@ -118,7 +118,8 @@ def _refuse_stages(found: Mapping[str, str]) -> None:
     stages: dict[tuple[str, int], str] = {}
     for name, pattern in found.items():
         stage = name.removesuffix(from_first_star(pattern, name))
-        first = stages.setdefault((re.sub(r"\d+", "", stage), _layer_number(pattern, name)), stage)
+        place = re.sub(r"\d+", "", stage), _layer_number(pattern, name)
+        first = stages.setdefault(place, stage)
         if first != stage or _NUMBERED_BLOCKS.search(pattern):
             raise ValueError(
                 f"The blocks' numbers restart in each stage, as at {paths.label(name)}, so their "

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from optim_transforms import _xla
 from optim_transforms._core import dtypes, paths, surroundings
 from optim_transforms._core.settings import Time
 from optim_transforms._core.states import GroupedState, GuardedState
-from optim_transforms._core.types import Arrays, PyTree
+from optim_transforms._core.types import Arrays, PyTree, Scalar
 from optim_transforms._engine import half_params, leaves, masks
 from optim_transforms._wrappers import groups
 from optim_transforms._wrappers.accumulation import Batch
@@ -110,57 +110,13 @@ def step(
     if "groups" in limits:
         clipped, _ = norm.clip(gradients, limits["groups"](time("groups")))
 
-    # The optimizer, once for each group, on parameters of at least float32.
-    rounding = description.rounding
-    if rounding:
-        exact = rounding.exact(old.by_slot["rounding"], call.halves)
-    else:
-        exact = dtypes.widen_half(call.halves)
-    params = paths.replace_leaves(call.params, exact) if exact else call.params
-    outside = masks.with_dtypes_of(call.params, surroundings.current(extra))
-    if isinstance(rounding, Compensation):
-        outside = dataclasses.replace(outside, is_compensated=True)
-    steps: Arrays = {}
-    factors: dict[str, Any] = {}
-    counts: Arrays = {}
-    started = []
-    cores = []
-    for index, (group, state) in enumerate(zip(call.groups, old.cores, strict=True)):
-        around = outside
-        moves = taken
-        if description.groups:
-            now = time("groups")
-            factors |= group.factors_at(now)
-            # `transfer_state` may have started any group late, so its count says what it missed.
-            missed = now.in_run - old.of("groups").groups[index].step
-            around = groups.inside(around, missed, factors)
-            started.append(now.in_run >= group.start if group.start else None)
-            moves = _both(taken, started[-1])
-        own = {name: x for name, x in clipped.items() if name in group.present}
-        if moves is not None:
-            around = dataclasses.replace(around, taken=moves, selected=[])
-            # Ones keep a NaN away from solvers, and a root's infinite slope away from derivatives.
-            own = {name: jnp.where(moves, gradient, 1) for name, gradient in own.items()}
-        own_steps, advanced = run_core(
-            description,
-            call,
-            group,
-            state,
-            gradients=own,
-            params=params,
-            around=around,
-            extra=extra,
-        )
-        advanced = selected(moves, advanced, state, around.selected)
-        cores.append(with_old_buffers(sits_out, advanced, state, call.model))
-        steps |= _or_zeros(moves, own_steps)
-        if call.halves and not rounding:
-            counts |= dict.fromkeys(own_steps, optimizer_count(state))
-    new = States(new.by_slot, cores)
-    steps |= {name: jnp.where(sits_out[name], 0, steps[name]) for name in sits_out.keys() & steps}
-    steps = groups.scaled(steps, factors)
+    params = _exact_params(description, call, old)
+    moved = _move(description, call, old, clipped, params, taken, sits_out, extra)
+    new = States(new.by_slot, moved.cores)
+    steps = moved.steps
 
     # The rounding, once and last.
+    rounding = description.rounding
     advanced_by_slot: dict[Slot, list[Any]] = {}
     to_round = {name: steps[name] for name in call.halves if name in steps}
     if rounding:
@@ -170,14 +126,16 @@ def step(
         rounded = _or_zeros(taken, rounded)
     else:
         rounded = {
-            name: half_params.stochastic_step(name, call.halves[name], x, counts[name])
+            name: half_params.stochastic_step(name, call.halves[name], x, moved.counts[name])
             for name, x in to_round.items()
         }
     updates = call.cast(steps | rounded)
 
     # What the wrappers keep of a step that is taken.
     if description.groups:
-        advanced_by_slot["groups"] = [groups.advanced(old.of("groups"), started, factors)]
+        advanced_by_slot["groups"] = [
+            groups.advanced(old.of("groups"), moved.started, moved.factors)
+        ]
     if description.average:
         advanced_by_slot["average"] = [
             description.average.advance(copy, paths.named_leaves(params), time("average"))
@@ -199,6 +157,88 @@ def step(
     for slot, copies in advanced_by_slot.items():
         new = new.replace(slot, selected(taken, copies, old.by_slot[slot]))
     return updates, new
+
+
+def _exact_params(description: Description, call: Call, states: States) -> PyTree:
+    """The parameters that the optimizer sees: float32 in place of those that are rounded here."""
+    if description.rounding:
+        exact = description.rounding.exact(states.by_slot["rounding"], call.halves)
+    else:
+        exact = dtypes.widen_half(call.halves)
+    return paths.replace_leaves(call.params, exact) if exact else call.params
+
+
+class _Moved(NamedTuple):
+    """What the optimizer inside has done.
+
+    Attributes:
+        steps: Those of the leaves, with their factors, before any rounding.
+        cores: Its new state, for each group.
+        factors: Those of `grouped`, by path.
+        started: For each group, whether its start has come, or `None` if it has no late one.
+        counts: The count from which each leaf's rounding bits are drawn.
+    """
+
+    steps: Arrays
+    cores: list[PyTree]
+    factors: dict[str, Scalar]
+    started: list[jax.Array | None]
+    counts: Arrays
+
+
+def _move(
+    description: Description,
+    call: Call,
+    old: States,
+    gradients: Arrays,
+    params: PyTree,
+    taken: jax.Array | None,
+    sits_out: Arrays,
+    extra: dict[str, Any],
+) -> _Moved:
+    """Runs the optimizer inside, once for each group."""
+    outside = masks.with_dtypes_of(call.params, surroundings.current(extra))
+    if isinstance(description.rounding, Compensation):
+        outside = dataclasses.replace(outside, is_compensated=True)
+    steps: Arrays = {}
+    factors: dict[str, Scalar] = {}
+    counts: Arrays = {}
+    started = []
+    cores = []
+    for index, (group, state) in enumerate(zip(call.groups, old.cores, strict=True)):
+        around = outside
+        moves = taken
+        if description.groups:
+            now = Time.of(old.of("groups").step, extra)
+            factors |= group.factors_at(now)
+            # `transfer_state` may have started any group late, so its count says what it missed.
+            missed = now.in_run - old.of("groups").groups[index].step
+            around = groups.inside(around, missed, factors)
+            started.append(now.in_run >= group.start if group.start else None)
+            moves = _both(taken, started[-1])
+        own = {name: x for name, x in gradients.items() if name in group.present}
+        if moves is not None:
+            around = dataclasses.replace(around, taken=moves, selected=[])
+            # Ones keep a NaN away from solvers, and a root's infinite slope away from derivatives.
+            own = {name: jnp.where(moves, gradient, 1) for name, gradient in own.items()}
+        own_steps, advanced = run_core(
+            description,
+            call,
+            group,
+            state,
+            gradients=own,
+            params=params,
+            around=around,
+            extra=extra,
+        )
+        advanced = selected(moves, advanced, state, around.selected)
+        cores.append(with_old_buffers(sits_out, advanced, state, call.model))
+        steps |= _or_zeros(moves, own_steps)
+        if call.halves and not description.rounding:
+            counts |= dict.fromkeys(own_steps, optimizer_count(state))
+    steps |= {name: jnp.where(sits_out[name], 0, steps[name]) for name in sits_out.keys() & steps}
+    steps = groups.scaled(steps, factors)
+    return _Moved(steps=steps, cores=cores, factors=factors, started=started, counts=counts)
 
 
 def _without_reading_gradients(

@@ -203,7 +203,8 @@ def export_state(
         {0: {'momentum_buffer': array([[1., 2.]], dtype=float32)}}
     """
     checks.transformation("tx", tx)
-    keys = _state_dict.keys_by_name(param_groups, names := list(names))
+    names = list(names)
+    keys = _state_dict.keys_by_name(param_groups, names)
     kinds = _state_dict.kinds_of(param_groups, names, {})
     groups = _state_dict.group_of(param_groups, names)
     root = read.parse_users_state("state", state, params)
@@ -234,7 +235,9 @@ def export_state(
             arrays = {
                 p: _to_numpy(x[field], leaves[p], kind) for p, x in held.items() if field in x
             }
-            for name, array in run(arrays).items() if arrays else ():
+            if not arrays:
+                continue
+            for name, array in run(arrays).items():
                 if name in origins and all(path in arrays for path in origins[name]):
                     entries[name][key] = (
                         array.astype(np.float32) if dtypes.is_half(array) else array
@@ -246,7 +249,9 @@ def export_state(
     _state_dict.check(constants, with_betas, kind_of, only=("mu", "nu"))
 
     weights = {
-        a: c.value.weight for c, own in state_tree.corrected_averages(root).items() for a in own
+        average: correction.value.weight
+        for correction, averages in state_tree.corrected_averages(root).items()
+        for average in averages
     }
     for name, (path, *_) in origins.items():
         if kinds[name] not in _state_dict.PLAIN:
@@ -293,9 +298,8 @@ def _buffers(root: state_tree.Stage, params: Mapping[str, Any]) -> dict[str, Any
 
 def _check_known(saved: Mapping[str, Mapping[str, Any]], kind: str) -> None:
     """Refuses buffers that this kind of optimizer has no place for."""
-    for field, path, *_, holds, node in (
-        source for own in saved.values() for source in own.values()
-    ):
+    sources = [source for own in saved.values() for source in own.values()]
+    for field, path, *_, holds, node in sources:
         if field not in _state_dict.BUFFERS[kind].values() or quantities.user_buffers(node):
             raise ValueError(
                 f"The state's {field!r} for {paths.label(path)} would be dropped: PyTorch's {kind} "
@@ -312,7 +316,8 @@ def _to_numpy(source: SavedBuffer, param: Any, kind: str) -> np.ndarray:
     is_paired = dtypes.is_complex(param) and kind not in _state_dict.PLAIN
     array = dtypes.widen_half(storage.values(source.array))
     shape = jnp.shape(array)
-    if shape != (needed := jnp.shape(param) + (2,) * is_paired):
+    needed = (*jnp.shape(param), 2) if is_paired else jnp.shape(param)
+    if shape != needed:
         raise ValueError(
             f"The state's {source.field!r} for {paths.label(source.name)} has shape {shape}, but "
             f"PyTorch's {kind} needs {needed}. Use the optimizer of ot.pytorch."
@@ -327,8 +332,10 @@ def _check_complete(
 ) -> None:
     """Refuses buffers that are not those which the settings of each parameter's group call for."""
     for name, group in groups.items():
+        if name not in entries:
+            continue
         kind = kinds[name]
-        for key in _state_dict.BUFFERS[kind] if name in entries else ():
+        for key in _state_dict.BUFFERS[kind]:
             switch = None if kind == "Muon" else _SWITCHES.get(key)
             is_needed = switch is None or bool(group.get(switch, key in entries[name]))
             if is_needed != (key in entries[name]):

@@ -69,9 +69,10 @@ def run_backwards(
     names: Collection[str],
 ) -> dict[str, Any]:
     """The PyTorch arrays called `names`. Floating leaves that are not in `arrays` give NaN."""
-    floating = {n: p for n, p in paths.named_leaves(params).items() if dtypes.is_floating(p)}
     absent = {
-        n: np.full(np.shape(p), np.nan, "float32") for n, p in floating.items() if n not in arrays
+        name: np.full(np.shape(param), np.nan, "float32")
+        for name, param in paths.floating_leaves(params).items()
+        if name not in arrays
     }
     converted = convert(paths.replace_leaves(params, absent | dict(arrays)))
     missing = [n for n in names if not isinstance(converted, Mapping) or n not in converted]
@@ -108,15 +109,16 @@ def origins(
     places = [1]
     while places[-1] * _BASE < len(order):
         places.append(places[-1] * _BASE)
-    probes = [
-        convert(
-            {n: np.full(shapes[n], i // place % _BASE + 1, "float32") for i, n in enumerate(order)}
-        )
-        for place in places
-    ]
+
+    def probe(place: int) -> Mapping[str, Any]:
+        """Converts arrays that hold one digit of their number, plus 1."""
+        digits = {name: index // place % _BASE + 1 for index, name in enumerate(order)}
+        return convert({name: np.full(shapes[name], digits[name], "float32") for name in order})
+
+    probes = list(map(probe, places))
     found = {}
     for path in probes[0]:
-        digits = [np.real(np.asarray(probe[path])).astype(np.float32) - 1 for probe in probes]
+        digits = [np.real(np.asarray(each[path])).astype(np.float32) - 1 for each in probes]
         numbers = np.unique(sum(place * d for place, d in zip(places, digits, strict=True)))
         numbers = numbers[numbers != -sum(places)]  # where `convert` has padded with zeros
         if np.isnan(numbers).any() or not numbers.size:

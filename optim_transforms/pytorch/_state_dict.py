@@ -49,7 +49,8 @@ def kinds_of(groups: Groups, names: Sequence[str], entries: Mapping[str, Any]) -
     kinds: dict[str, str] = {}
     for group in groups:
         own = names[len(kinds) : len(kinds) + len(group["params"])]
-        kinds |= dict.fromkeys(own, _kind_of(group, {k for n in own for k in entries.get(n, ())}))
+        keys = {key for name in own for key in entries.get(name, ())}
+        kinds |= dict.fromkeys(own, _kind_of(group, keys))
     return kinds
 
 
@@ -91,8 +92,10 @@ def keys_by_name(groups: Groups, names: Sequence[str]) -> dict[str, Any]:
             f"order, got {len(names)} names, {len(set(names))} of them distinct."
         )
     labels = [name for group in groups for name in group.get("param_names", ())]
-    for own in (labels, [key for key in keys if isinstance(key, str) and not key.isdigit()]):
-        theirs, ours = ([_WRAPPERS.sub("", name) for name in each] for each in (own, names))
+    named_keys = [key for key in keys if isinstance(key, str) and not key.isdigit()]
+    ours = [_WRAPPERS.sub("", name) for name in names]
+    for own in (labels, named_keys):
+        theirs = [_WRAPPERS.sub("", name) for name in own]
         if set(theirs) == set(ours) and theirs != ours:
             at = next(at for at, name in enumerate(ours) if name != theirs[at])
             given = names[at]
@@ -203,7 +206,7 @@ def _constant(setting: Setting | None) -> float | None:
 
 
 def _leaves_with_buffers(root: Stage) -> set[str]:
-    return {path for node in root.walk() for named in node.buffers.values() for path in named}
+    return {path for node in root.walk() for path in node.owners}
 
 
 def _weight_decays(root: Stage) -> dict[str, float | None]:
@@ -214,7 +217,7 @@ def _weight_decays(root: Stage) -> dict[str, float | None]:
     decays = {path: none for node in optimizers for path in node.info.trains()}
     for node in nodes:
         if not node.is_ours:
-            decays |= {path: None for named in node.buffers.values() for path in named}
+            decays |= dict.fromkeys(node.owners)
     for node in nodes:
         if node.info.decayed is None or node.info.settings is None:
             continue

@@ -7,23 +7,23 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.catalog import OPTIMIZERS, WRAPPERS, each, tree_for
+from tests.catalog import FEW, OPTIMIZERS, WRAPPERS, each, tree_for
 from tests.helpers import constant, first_update, types
 
 ONE = jnp.ones(1)
 SAME_PATHS = {"a/b": ONE, "a": {"b": ONE}}
 
 
-@pytest.mark.parametrize("flat", [True, False])
-def test_a_mask_tells_two_leaves_with_one_path_apart(flat):
-    tx = ot.add_decayed_weights(1.0, {"a/b": flat, "a": {"b": not flat}})
-    updates = first_update(tx, SAME_PATHS, SAME_PATHS)
-    assert (updates["a/b"], updates["a"]["b"]) == (1 + flat, 2 - flat)
+@each(OPTIMIZERS, WRAPPERS, quick=FEW)
+def test_two_leaves_with_one_path_are_refused(row):
+    with pytest.raises(ValueError, match="Two leaves have the path 'a/b'"):
+        first_update(row.build(), SAME_PATHS, SAME_PATHS)
 
 
-def test_two_leaves_with_one_path_get_different_noise():
-    updates = first_update(ot.langevin(1.0, 1.0, seed=0), SAME_PATHS, SAME_PATHS)
-    assert updates["a/b"] != updates["a"]["b"]
+def test_a_mask_is_read_key_by_key_where_a_key_holds_a_slash():
+    params = {"a/b": {"x": ONE}, "a": {"b": {"y": ONE}}}
+    updates = first_update(ot.add_decayed_weights(1.0, {"a/b": True, "a": False}), params, params)
+    assert (updates["a/b"]["x"], updates["a"]["b"]["y"]) == (2, 1)
 
 
 def test_then_follows_the_rate_and_leaves_an_idle_leaf_still():

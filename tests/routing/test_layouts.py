@@ -226,13 +226,13 @@ def test_keras_by_its_paths():
         "sequential/dense/bias": (8,),
         "sequential/head/kernel": (8, 100),
     }
-    notes = ot.explain(ot.muon(0.1), shapes(params))
-    assert [row.path for row in notes.rows if row.routing == IN_OUT] == ["sequential/dense/kernel"]
-    assert [note.reason for note in notes.notes.values()] == [
-        *("a vector", "rank 2, as (in, out)", "named as a table", "named as a head")
-    ]
-    assert "fallback (named as a head)" in str(notes)
-    assert not notes.warnings
+    explanation = ot.explain(ot.muon(0.1), shapes(params))
+    matrices = [row.path for row in explanation.rows if row.routing == IN_OUT]
+    assert matrices == ["sequential/dense/kernel"]
+    reasons = [row.reason for row in explanation.rows]
+    assert reasons == ["a vector", "rank 2, as (in, out)", "named as a table", "named as a head"]
+    assert "fallback (named as a head)" in str(explanation)
+    assert not explanation.warnings
 
 
 def test_each_scope_is_read_once(monkeypatch):

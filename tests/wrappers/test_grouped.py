@@ -182,7 +182,7 @@ def test_a_nested_grouped_reads_the_runs_step():
     tx = ot.grouped(inner, rates={"b": 0.25}, starts={"*": 1})
     steps = constant(tx, ONES, ONES, 4)[2]
     np.testing.assert_array_equal([-steps["a"], -steps["b"]], [[0, 0, 0, 4], [0, 1, 1.5, 2]])
-    assert [note[1:3] for note in ot.explain(tx, ONES).notes.values()] == [(1, 3), (0.5, 1)]
+    assert [(row.factor, row.start) for row in ot.explain(tx, ONES).rows] == [(1, 3), (0.5, 1)]
 
 
 def test_actual_params_follow_the_factor():
@@ -210,9 +210,8 @@ def test_explain_shows_each_leafs_training():
     explanation = ot.explain(
         ot.grouped(inner, rates=rates, frozen="b", starts={"[ac]": 500}), params
     )
-    assert [tuple(explanation.notes[name][1:]) for name in "abc"] == [
-        *((0.1, 500, False, True), (1, 0, True, False), (1, 500, False, False))
-    ]
+    facts = [(row.factor, row.start, row.frozen, row.decayed) for row in explanation.rows[:3]]
+    assert facts == [(0.1, 500, False, True), (1, 0, True, False), (1, 500, False, False)]
     for words in ("rate x 0.1, from step 500, decayed", "frozen", "x 0.5 to 1", "x a schedule"):
         assert words in str(explanation)
     assert explanation.rows[1].bytes == 0
@@ -222,7 +221,7 @@ def test_explain_shows_each_leafs_training():
 def test_explain_says_what_it_cannot_know_of_optax():
     inner = optax.adamw(optax.linear_schedule(1, 0, 10))
     explanation = ot.explain(ot.grouped(inner, starts={"a": 5}), ONES)
-    assert explanation.notes["a"].decayed is None
+    assert explanation.rows[0].decayed is None
     assert not ot.explain(ot.grouped(inner, frozen="a"), ONES).warnings
 
 
@@ -373,8 +372,8 @@ def test_a_mask_sees_the_true_dtypes_under_a_rounding_wrapper(wrap):
     params = PAIR | {"a": jnp.ones(1, jnp.bfloat16)}
     updates = first_update(wrap(ot.grouped(ot.sgd(1.0), frozen=is_half)), params, params)
     assert (float(updates["a"][0]), float(updates["b"][0])) == (0, -1)
-    notes = ot.explain(wrap(ot.adamw(1.0, mask=is_half)), params).notes
-    assert (notes["a"].decayed, notes["b"].decayed) == (True, False)
+    rows = ot.explain(wrap(ot.adamw(1.0, mask=is_half)), params).rows
+    assert [row.decayed for row in rows] == [True, False]
 
 
 def test_a_frozen_python_float_gets_a_zero():

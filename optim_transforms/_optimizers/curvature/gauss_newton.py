@@ -68,7 +68,7 @@ def gauss_newton(
 
 
 def gauss_newton_method(residuals: Model, solver: str, max_iterations: int) -> Method:
-    """The same for JᵀJ."""
+    """The checked arguments of a method in JᵀJ."""
     checks.function("residuals", residuals, "of (params, batch)")
     checks.choice("solver", solver, SOLVERS)
     return Method(

@@ -29,7 +29,7 @@ class Fit(NamedTuple):
         params: The best parameters that were found.
         loss: Half the sum of their squared residuals.
         steps: The number of steps that were tried, the rejected ones included.
-        converged: Whether `params` is stationary within the bounds, to the precision of its dtype.
+        converged: Whether `params` is a local minimum within the bounds, to its dtype's precision.
     """
 
     params: PyTree
@@ -49,8 +49,8 @@ def least_squares(
     """Minimizes half the sum of squared residuals, by Levenberg and Marquardt's method.
 
     It takes the derivatives itself, and stops when no step can lower the loss by more than its
-    rounding. The units of the parameters and of the residuals do not matter. It works under `jit`
-    and `vmap`. Jit it if you call it more than once, since each plain call compiles.
+    rounding. The units of the parameters and of the residuals do not matter. It works under `jit`,
+    `vmap` and `grad`. Jit it if you call it more than once, since each plain call compiles.
 
     Args:
         residuals: `residuals(params, batch)` returns an array, or a tree of arrays.
@@ -194,7 +194,7 @@ def _fitted(params: PyTree) -> PyTree:
                 f"{paths.label(name)} is not floating point, so it cannot be fitted. Write its "
                 "start as a float, or pass it in batch if it is a constant."
             )
-    arrays = {name: leaf for name, leaf in named.items() if dtypes.is_floating(leaf)}
+    arrays = paths.floating_leaves(candidates)
     if not sum(map(jnp.size, arrays.values())):
         raise ValueError(f"params holds no value to fit, got {params!r}")
     dtype = dtypes.scalar_dtype(arrays)

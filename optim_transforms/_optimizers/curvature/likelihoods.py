@@ -49,10 +49,10 @@ def _of_array(likelihood: Likelihood, outputs: jax.Array) -> Metric:
     examples = max(outputs.size // _event_size(outputs), 1)
     if likelihood == "categorical":
         return _categorical(outputs, examples)
-    # p(1-p), in the form that keeps its digits where p is near 1.
-    variance = (
-        jax.nn.sigmoid(outputs) * jax.nn.sigmoid(-outputs) if likelihood == "bernoulli" else 1
-    )
+    variance: jax.Array | int = 1
+    if likelihood == "bernoulli":
+        # p(1-p), in the form that keeps its digits where p is near 1.
+        variance = jax.nn.sigmoid(outputs) * jax.nn.sigmoid(-outputs)
     return Metric(lambda z: variance / examples * z, lambda z: (variance / examples) ** 0.5 * z)
 
 

@@ -73,7 +73,7 @@ def scale_by_inverse_hessian(
 
 
 def hessian_method(loss: Model, solver: str, max_iterations: int) -> Method:
-    """The same for the Hessian."""
+    """The checked arguments of a method in the Hessian."""
     checks.function("loss", loss, "of (params, batch)")
     checks.choice("solver", solver, SOLVERS[:-1])
     return Method(loss, operators.hessian, solver, max_iterations)

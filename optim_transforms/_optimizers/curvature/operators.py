@@ -131,7 +131,9 @@ def half_squares(residuals: Callable[[PyTree, Any], Any]) -> Callable[[PyTree, A
 
 def hessian(loss: Callable[[Vector], Any], point: Vector) -> Curvature:
     """The Hessian, with the gradient linearized once."""
-    return Curvature(jax.linearize(jax.grad(lambda point: checked_loss(loss(point))), point)[1])
+    gradient = jax.grad(lambda point: checked_loss(loss(point)))
+    _, times = jax.linearize(gradient, point)
+    return Curvature(times)
 
 
 def checked_loss(value: Any) -> jax.Array:
@@ -145,9 +147,9 @@ def gram(linear: Linear, metric: likelihoods.Metric = _IDENTITY) -> Curvature:
     """JᵀMJ."""
     outputs, push, pull, _ = linear
     return Curvature(
-        lambda v: pull(metric.times(push(v))),
-        lambda weights: pull(metric.factor_times(vectors.unravel(weights, outputs))),
-        optax.tree.size(outputs),
+        times=lambda v: pull(metric.times(push(v))),
+        combine_rows=lambda weights: pull(metric.factor_times(vectors.unravel(weights, outputs))),
+        rows=optax.tree.size(outputs),
     )
 
 
@@ -160,13 +162,7 @@ def pick_solver(
     combine_rows = curvature.combine_rows
     product = solvers.damped(curvature.times, damping)
     if name == "auto":
-        few_rows = (
-            curvature.has_cheap_rows and 0 < rows <= _AUTO_SIDE and rows * size <= _AUTO_ENTRIES
-        )
-        undamped = isinstance(damping, float) and damping == 0
-        name = (
-            "dense" if size <= _AUTO_SIDE else "cg" if undamped or not few_rows else "sample_space"
-        )
+        name = _best_solver(curvature, size, damping)
     if name == "dense":
         if size > _LARGEST_SIDE:
             raise ValueError(
@@ -175,9 +171,8 @@ def pick_solver(
             )
         if curvature.whole is None:
             return solvers.dense(solvers.formed(product, point))
-        return solvers.dense(
-            curvature.whole + damping * jnp.eye(len(curvature.whole), dtype=point[0].dtype)
-        )
+        identity = jnp.eye(len(curvature.whole), dtype=point[0].dtype)
+        return solvers.dense(curvature.whole + damping * identity)
     if name == "cg" or combine_rows is None:
         return functools.partial(solvers.conjugate_gradient, product, max_iterations=max_iterations)
     if rows > _LARGEST_SIDE or rows * size > _MOST_ENTRIES:
@@ -186,6 +181,14 @@ def pick_solver(
             f"outputs times parameters, got {rows} outputs and {size} parameters. Use solver='cg'."
         )
     return solvers.sample_space(product, point, max_iterations, combine_rows, rows, damping)
+
+
+def _best_solver(curvature: Curvature, size: int, damping: Scalar) -> str:
+    if size <= _AUTO_SIDE:
+        return "dense"
+    has_few_rows = 0 < curvature.rows <= _AUTO_SIDE and curvature.rows * size <= _AUTO_ENTRIES
+    is_undamped = isinstance(damping, float) and damping == 0
+    return "sample_space" if has_few_rows and curvature.has_cheap_rows and not is_undamped else "cg"
 
 
 def within_trust_region(curvature: Curvature, v: Vector, rate: Scalar, max_kl: Scalar) -> Vector:

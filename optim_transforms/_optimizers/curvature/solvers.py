@@ -58,7 +58,11 @@ def solve(solver: Solver, product: Product, target: Vector) -> Solution:
     residual = elementwise.root(elementwise.divide(vectors.dot(error, error), length))
     descends = (vectors.dot(unit, unit_v) > 0) | (length == 0)
     usable = vectors.is_finite(v) & jnp.isfinite(residual) & descends
-    return Solution(optax.tree.where(usable, v, target), jnp.where(usable, residual, 1), iterations)
+    return Solution(
+        direction=optax.tree.where(usable, v, target),
+        relative_residual=jnp.where(usable, residual, 1),
+        iterations=iterations,
+    )
 
 
 def formed(product: Product, like: Vector) -> jax.Array:
@@ -168,7 +172,13 @@ def _iterate(product: Product, g: Vector, max_iterations: Any, precondition: Pro
     guess = precondition(g)
     count = jnp.zeros_like(length, jnp.int32)
     first = _Iterate(
-        count, length > 0, optax.tree.scale(0, g), g, guess, vectors.dot(g, guess), 0 * length
+        taken=count,
+        running=length > 0,
+        v=optax.tree.scale(0, g),
+        residual=g,
+        search=guess,
+        alignment=vectors.dot(g, guess),
+        steepest=0 * length,
     )
     return jax.lax.while_loop(lambda it: it.running & (it.taken < max_iterations), advance, first)
 

@@ -71,7 +71,9 @@ class System:
             )
         aligned = leaves.align(updates, params, saved)
         for leaf in aligned.leaves:
-            for name in saved if leaf.update is not None else ():
+            if leaf.update is None:
+                continue
+            for name in saved:
                 leaves.check_stored(leaf.name, name, leaf.buffers[name], leaf.update.shape)
         self._method = method
         self.updates = aligned.tree(leaf.update for leaf in aligned.leaves)

@@ -70,7 +70,7 @@ def orthogonalize_routed(
     rule = functools.partial(Polar, coefficients, matmul_dtype)
 
     def init(params: PyTree) -> StepState:
-        state = StepState(protocol.new_counter())
+        state = StepState(step=protocol.new_counter())
         return introspection.attach(state, routing=find.in_init(params))
 
     def update(
@@ -84,7 +84,7 @@ def orthogonalize_routed(
         results = map_stacks(rule, matrices, routing, values)
         by_name = {leaf.name: result for leaf, result in zip(matrices, results, strict=True)}
         outputs = aligned.tree(by_name.get(leaf.name, leaf.update) for leaf in aligned.leaves)
-        return outputs, StepState(optax.safe_increment(state.step))
+        return outputs, StepState(step=optax.safe_increment(state.step))
 
     return protocol.transformation(init, update, least_norm.values())
 

@@ -46,7 +46,8 @@ def symmetric(left: Bands, right: Bands) -> Bands:
 
 def gram(x: jax.Array) -> Bands:
     """XXᵀ."""
-    return symmetric(bands := to_bands(x), bands)
+    bands = to_bands(x)
+    return symmetric(bands, bands)
 
 
 # A symmetric product skips its upper right quarter from this many rows. With fewer, the extra

@@ -186,9 +186,8 @@ def in_16_bits(x: jax.Array, table: Table, half: Half) -> jax.Array:
     """The iteration, in the form with the least work that the format can carry."""
     if half.dtype == jnp.bfloat16:
         sensitive = _sensitive_rows(table)
-        return _plain_in_16_bits(
-            _plain_in_16_bits(x, table[:sensitive], half.split()), table[sensitive:], half
-        )
+        x = _plain_in_16_bits(x, table[:sensitive], half.split())
+        return _plain_in_16_bits(x, table[sensitive:], half)
     short, long = sorted(x.shape[-2:])
     if long <= GRAM_ASPECT * short or short < _LEAST_GRAM_ROWS:
         return _plain_in_16_bits(x, table, half)
@@ -202,9 +201,10 @@ def suits_float16(table: Table) -> bool:
     """Whether the result and each operand stay clear of float16's overflow and subnormals."""
     limit = float(np.finfo(np.float16).max) / FLOAT16_SHIFT / 2
     *values, result = _singular_values(table)
+    operands = [result]
     with np.errstate(all="ignore"):
-        steps = zip(table, values, strict=True)
-        operands = [result, *(y for (_, b, c), x in steps for y in (x, x**2, b * x**2 + c * x**4))]
+        for (_, b, c), x in zip(table, values, strict=True):
+            operands += [x, x**2, b * x**2 + c * x**4]
     return all(1 / 16 <= np.abs(operand).max() <= limit for operand in operands if operand.any())
 
 
@@ -242,7 +242,8 @@ def _gram_form_in_float16(x: jax.Array, rows: Table, half: Half) -> jax.Array:
             s = a
             p = z
         else:
-            s, p = a * s, a * p + s * z + half.product(z, p)
+            p = a * p + s * z + half.product(z, p)
+            s = a * s
         if index < len(rows) - 1:
             h = a * gram + half.symmetric(gram, z)
             gram = a * h + half.symmetric(z, h)
@@ -251,9 +252,11 @@ def _gram_form_in_float16(x: jax.Array, rows: Table, half: Half) -> jax.Array:
 
 def _singular_values(table: Table) -> list[np.ndarray]:
     """Values from 1e-6 to 1, before each row and after the last."""
-    values = [x := np.geomspace(1e-6, 1, 10_000)]
+    values = [np.geomspace(1e-6, 1, 10_000)]
     with np.errstate(all="ignore"):
-        values += [x := a * x + b * x**3 + c * x**5 for a, b, c in table]
+        for a, b, c in table:
+            x = values[-1]
+            values.append(a * x + b * x**3 + c * x**5)
     return values
 
 

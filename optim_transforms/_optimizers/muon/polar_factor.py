@@ -47,7 +47,8 @@ class Polar:
 
     def result_dtype(self, dtype: np.dtype) -> np.dtype:
         """The narrowest dtype that loses little of the results for matrices of `dtype`."""
-        return dtype if (half := self._half(dtype)) is None else np.dtype(half.dtype)
+        half = self._half(dtype)
+        return dtype if half is None else np.dtype(half.dtype)
 
     def _half(self, dtype: np.dtype) -> Half | None:
         wanted = _DEFAULT_DTYPES[self.platform] if self.matmul_dtype is None else self.matmul_dtype

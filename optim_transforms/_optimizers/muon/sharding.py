@@ -170,7 +170,8 @@ def _in_rounds(
     for parts in rounds:
         for indices, is_alone in parts:
             stacks = [_to_stack(_xla.after(never, results[i]), pieces[i][0]) for i in indices]
-            joined = (_alone if is_alone else _joined)(stacks, values, iterate)
+            run = _alone if is_alone else _joined
+            joined = run(stacks, values, iterate)
             if parts is not rounds[-1] and platform != "cpu" and sharding.mesh_of(joined):
                 joined, never = _xla.false_once_exchanged(joined)
             sizes = list(map(len, stacks))

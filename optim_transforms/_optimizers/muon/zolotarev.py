@@ -85,7 +85,8 @@ def zolotarev(poles: int = 2, lower: float = 1e-3) -> Rational:
     # The function is least at one end of the interval and greatest at the other.
     scale = 2 / sum(x * np.prod((x**2 + zeros) / (x**2 + shifts)) for x in (lower, 1.0))
     residues = [np.prod(zeros - p) / np.prod(shifts[shifts != p] - p) for p in shifts]
-    return Rational(float(scale), tuple(float(scale * r) for r in residues), tuple(shifts.tolist()))
+    weights = tuple(float(scale * residue) for residue in residues)
+    return Rational(constant=float(scale), weights=weights, poles=tuple(shifts.tolist()))
 
 
 class Base(NamedTuple):
@@ -133,10 +134,8 @@ def apply(x: jax.Array, function: Rational, base: Base, half: Half | None = None
     if half is None:
         if x.shape[-2] > x.shape[-1]:
             return apply(x.mT, function, base).mT
-        return full(
-            _multiplier(matmuls.from_bands(matmuls.gram(x)), function, base),
-            x,
-        )
+        gram = matmuls.from_bands(matmuls.gram(x))
+        return full(_multiplier(gram, function, base), x)
 
     gain = function.constant + sum(map(operator.truediv, function.weights, function.poles))
     if half.dtype == jnp.bfloat16 or gain > _MOST_GAIN_IN_ONE_PASS:
@@ -155,7 +154,8 @@ def _multiplier(gram: jax.Array, function: Rational, base: Base) -> jax.Array:
     terms = zip(function.poles, function.weights, strict=True)
     shifted = jnp.stack([(gram + pole * identity) / weight for pole, weight in terms])
     if size <= base.size:
-        total = _over_poles(factor := base.inverse_factor(shifted), factor)
+        factor = base.inverse_factor(shifted)
+        total = _over_poles(factor, factor)
     else:
         # A quarter of R is zero, and RᵀR is symmetric: that leaves half the work.
         first, corner, second = _by_halves(shifted, base)

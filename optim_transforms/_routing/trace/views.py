@@ -145,7 +145,8 @@ def regroup(factors: Sequence[Factor], shape: Shape) -> list[Axis]:
     axes = []
     for length in reversed(shape):
         axis: Axis = ()
-        while (missing := length // length_of(axis)) > 1:
+        while length // length_of(axis) > 1:
+            missing = length // length_of(axis)
             last = pending.pop()
             if missing % last.length == 0:
                 axis = (last, *axis)

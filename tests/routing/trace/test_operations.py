@@ -36,7 +36,10 @@ def between_two_layers(layer, leaf, **options):
 def read(layer, leaf):
     params, table = between_two_layers(layer, leaf)
     assert (table["first"], table["last"]) == (None, None)
-    return table["w"] or ot.explain(ot.muon(0.1, matrices=table), params).notes["w"].reason
+    if table["w"]:
+        return table["w"]
+    rows = ot.explain(ot.muon(0.1, matrices=table), params).rows
+    return next(row.reason for row in rows if row.path == "w")
 
 
 def convolve(x, w, layout, **options):
