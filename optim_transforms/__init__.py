@@ -30,13 +30,14 @@ from optim_transforms._inspect.metrics import metrics
 from optim_transforms._optimizers.adafactor import adafactor
 from optim_transforms._optimizers.adagrad import adagrad, scale_by_rss
 from optim_transforms._optimizers.adam import adam, adamw, nadam, scale_by_adam
-from optim_transforms._optimizers.curvature.gauss_newton import gauss_newton
 from optim_transforms._optimizers.curvature.least_squares import Fit, least_squares
-from optim_transforms._optimizers.curvature.natural_gradient import (
+from optim_transforms._optimizers.curvature.recipes import (
+    gauss_newton,
     natural_gradient,
+    newton,
     scale_by_inverse_fisher,
+    scale_by_inverse_hessian,
 )
-from optim_transforms._optimizers.curvature.newton import newton, scale_by_inverse_hessian
 from optim_transforms._optimizers.lamb import lamb
 from optim_transforms._optimizers.langevin import langevin
 from optim_transforms._optimizers.lion import lion

@@ -20,7 +20,7 @@ import optax
 
 from optim_transforms._numerics.elementwise import divide
 from optim_transforms._optimizers.curvature import solvers
-from optim_transforms._optimizers.curvature.damping_rule import Trial, accept_and_adapt, bounded
+from optim_transforms._optimizers.curvature.blocks import Trial, accept_and_adapt, bounded
 from optim_transforms._optimizers.curvature.fit_problem import Problem
 from optim_transforms._optimizers.curvature.local_model import LocalModel, Quadratic, model_at, norm
 

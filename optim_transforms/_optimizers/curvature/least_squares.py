@@ -1,4 +1,4 @@
-"""A whole fit in one call: damped Gauss-Newton steps within bounds, until none of them helps."""
+"""A whole fit in one call: its arguments, its bounds, and its derivatives."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.custom_derivatives import SymbolicZero
 
@@ -13,7 +14,6 @@ from optim_transforms._core import checks, dtypes, paths
 from optim_transforms._core.types import PyTree
 from optim_transforms._engine import protocol
 from optim_transforms._optimizers.curvature import fit_search, operators, vectors
-from optim_transforms._optimizers.curvature.bounds import like_params
 from optim_transforms._optimizers.curvature.fit_problem import Problem
 from optim_transforms._optimizers.curvature.local_model import model_at
 from optim_transforms._optimizers.curvature.system import Model, Subspace
@@ -92,7 +92,9 @@ def least_squares(
     lower = jnp.full_like(start, -jnp.inf)
     upper = jnp.full_like(start, jnp.inf)
     if bounds is not None:
-        lower, upper = (vectors.ravel(space.take(side)) for side in like_params(bounds, params))
+        lower, upper = (
+            vectors.ravel(space.take(side)) for side in _bounds_like_params(bounds, params)
+        )
 
     # A GPU or TPU would multiply in TF32 or bfloat16, whose errors the solve amplifies.
     with jax.default_matmul_precision("highest"):
@@ -202,3 +204,52 @@ def _fitted(params: PyTree) -> PyTree:
         n: jnp.asarray(x, dtypes.wider(dtype, dtypes.working_dtype(x))) for n, x in arrays.items()
     }
     return paths.replace_leaves(candidates, dict.fromkeys(named) | wide)
+
+
+def _bounds_like_params(bounds: Any, params: PyTree) -> tuple[PyTree, PyTree]:
+    """The lower and the upper bound, each with an array in the shape of each floating leaf."""
+    if not (isinstance(bounds, tuple | list) and len(bounds) == 2):
+        raise ValueError(f"bounds must be a pair (lower, upper), got {bounds!r}")
+    lower = _by_name("lower", bounds[0], params, -np.inf)
+    upper = _by_name("upper", bounds[1], params, np.inf)
+    for name in lower:
+        pair = lower[name], upper[name]
+        if all(isinstance(x, np.ndarray) for x in pair) and not np.all(pair[0] <= pair[1]):
+            raise ValueError(
+                f"The bounds of {paths.label(name)} cross, or are NaN: the lower is {pair[0]}, "
+                f"and the upper is {pair[1]}."
+            )
+    return paths.replace_leaves(params, lower), paths.replace_leaves(params, upper)
+
+
+def _by_name(side: str, bound: Any, params: PyTree, missing: float) -> dict[str, Any]:
+    names, leaves, structure = paths.flatten_with_names(params)
+    if bound is None or (jax.tree_util.all_leaves([bound]) and not np.ndim(bound)):
+        entries = [bound] * len(names)
+    else:
+        # Beside a list of parameters, an array of bounds has an entry for each.
+        is_listed = (
+            type(params) in (list, tuple) and np.iterable(bound) and not isinstance(bound, dict)
+        )
+        try:
+            entries = structure.flatten_up_to(type(params)(bound) if is_listed else bound)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"The {side} of the bounds must be a number, or a tree like params: {error}"
+            ) from None
+
+    def broadcast(name: str, leaf: Any, entry: Any) -> Any:
+        if dtypes.is_complex(leaf):
+            raise ValueError(f"{paths.label(name)} is complex, so it cannot have bounds.")
+        xp = jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(entry)) else np
+        try:
+            array = xp.asarray(missing if entry is None else entry, float)
+            return xp.broadcast_to(array, jnp.shape(leaf))
+        except (ValueError, TypeError):
+            raise ValueError(
+                f"The {side} of the bounds does not fit {paths.label(name)}, whose shape is "
+                f"{jnp.shape(leaf)}: got {entry!r}"
+            ) from None
+
+    triples = zip(names, leaves, entries, strict=True)
+    return {name: broadcast(name, x, entry) for name, x, entry in triples if dtypes.is_floating(x)}

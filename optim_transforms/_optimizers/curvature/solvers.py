@@ -13,7 +13,7 @@ from optim_transforms import _xla
 from optim_transforms._core.types import Scalar
 from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.products import full
-from optim_transforms._optimizers.curvature import indefinite_solver, vectors
+from optim_transforms._optimizers.curvature import vectors
 from optim_transforms._optimizers.curvature.vectors import Vector
 
 Product: TypeAlias = Callable[[Vector], Vector]
@@ -84,7 +84,7 @@ def dense(matrix: jax.Array) -> Solver:
         flat = vectors.ravel(g)
 
         quick = jax.scipy.linalg.cho_solve((factor, True), flat)
-        v = unless(is_definite, quick, lambda m: indefinite_solver.solve(m, flat, noise), matrix)
+        v = unless(is_definite, quick, lambda m: solve_indefinite(m, flat, noise), matrix)
         return vectors.unravel(v, g), jnp.ones((), jnp.int32)
 
     return solver
@@ -225,3 +225,54 @@ def rows(row_for: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Arra
         return row_for(jnp.where(positions == index, 1, jnp.zeros_like(like)))
 
     return jax.lax.map(one, jnp.arange(bands * band), batch_size=band)[: len(like)]
+
+
+# Above this side, a TPU's `eigh` is a divide-and-conquer that takes minutes to compile.
+_LARGEST_QUICK_EIGH = 256
+
+
+def solve_indefinite(matrix: jax.Array, target: jax.Array, noise: float) -> jax.Array:
+    """|M|⁻¹ target, without the eigenvalues under `noise` times the largest.
+
+    That is the solution of least norm, where M is singular.
+    """
+    if len(matrix) <= _LARGEST_QUICK_EIGH:
+        return by_eigenvalues(matrix, target, noise)
+    return jax.lax.platform_dependent(
+        tpu=lambda: by_sign(matrix, target, noise),
+        default=lambda: by_eigenvalues(matrix, target, noise),
+    )
+
+
+def by_eigenvalues(matrix: jax.Array, target: jax.Array, noise: float) -> jax.Array:
+    """`solve_indefinite`, from the eigenvectors."""
+    values, basis = jnp.linalg.eigh(matrix)
+    sizes = jnp.abs(values)
+    sizes = jnp.where(sizes > noise * jnp.max(sizes, initial=0), sizes, 0)
+    return full(basis, elementwise.divide(full(target, basis), sizes))
+
+
+def by_sign(matrix: jax.Array, target: jax.Array, noise: float) -> jax.Array:
+    """`solve_indefinite` by two short loops of products. The cut is in the Frobenius norm.
+
+    With S the sign of M, |M| is SM, and the sign of |M| less the cut tells which directions stay.
+    """
+    size = elementwise.rms(matrix) * len(matrix)
+    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
+    unit = elementwise.divide((matrix + matrix.T) / 2, size)
+    # Each round multiplies a small eigenvalue by 1.5. These lift a hundredth of the cut to 1.
+    rounds = math.ceil(math.log(100 / noise, 1.5)) + 6
+
+    def sign(x: jax.Array) -> jax.Array:
+        def advance(_: int, x: jax.Array) -> jax.Array:
+            x = 1.5 * x - 0.5 * full(x, full(x, x))
+            return (x + x.T) / 2
+
+        return jax.lax.fori_loop(0, rounds, advance, x)
+
+    absolute = full(sign(unit), unit)
+    kept = (eye + sign(absolute - noise * eye)) / 2
+    factor = jax.scipy.linalg.cho_factor((absolute + absolute.T) / 2 + (eye - kept))
+    return elementwise.divide(
+        full(kept, jax.scipy.linalg.cho_solve(factor, full(kept, target))), size
+    )

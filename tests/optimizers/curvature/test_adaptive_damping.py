@@ -10,7 +10,7 @@ import scipy.optimize
 
 import optim_transforms as ot
 from benchmarks import fits
-from optim_transforms._optimizers.curvature import indefinite_solver
+from optim_transforms._optimizers.curvature import solvers
 from tests import references
 from tests.helpers import FULL, all_finite, first_update, normal, relative_error, take
 
@@ -339,7 +339,7 @@ def test_a_tpus_indefinite_solve(x64, dtype, tolerance):
         12 * float(np.finfo(dtype).eps),
     )
     expected = np.linalg.pinv(1e6 * basis * np.abs(values) @ basis.T, 1e-9) @ target
-    solve = jax.jit(indefinite_solver.by_sign, static_argnums=2)
+    solve = jax.jit(solvers.by_sign, static_argnums=2)
     assert relative_error(solve(matrix, target.astype(dtype), noise), expected) < tolerance
     assert not solve(0 * matrix, target.astype(dtype), noise).any()
 

@@ -1,4 +1,4 @@
-"""The block that tries each step d = -η (C + δI)⁻¹g on the batch, and tunes δ by the result."""
+"""The blocks that solve with the curvature: with a fixed damping, or with one that tunes itself."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,15 +9,119 @@ import optax
 
 from optim_transforms._core import checks, dtypes
 from optim_transforms._core.settings import Setting, Time, cast
-from optim_transforms._core.states import AdaptiveCurvatureState
+from optim_transforms._core.states import AdaptiveCurvatureState, CurvatureState
 from optim_transforms._core.types import PyTree, Transformation
-from optim_transforms._engine import protocol
+from optim_transforms._engine import leaves, protocol
 from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.elementwise import divide
 from optim_transforms._optimizers.curvature import operators, solvers, system, vectors
-from optim_transforms._optimizers.curvature.damping_rule import Trial, accept_and_adapt, bounded
 from optim_transforms._optimizers.curvature.system import Method, Model, System
 from optim_transforms._optimizers.curvature.vectors import Vector
+
+
+def scale_by_inverse_curvature(method: Method, **settings: Setting) -> Transformation:
+    """Solves with a fixed `damping`. It may have a `momentum`, and a `max_kl` with its `rate`."""
+    if method.solver == "sample_space" and settings["damping"].is_zero:
+        raise ValueError(
+            "solver='sample_space' divides by the damping, got damping=0. Raise it, or use "
+            "solver='dense' or 'cg'."
+        )
+
+    def init(params: PyTree) -> CurvatureState:
+        return CurvatureState(
+            step=protocol.new_counter(),
+            direction=leaves.zero_buffers(params) if "momentum" in settings else None,
+            relative_residual=jnp.zeros((), dtypes.scalar_dtype(params)),
+            iterations=jnp.zeros((), jnp.int32),
+        )
+
+    def update(
+        updates: PyTree, state: CurvatureState, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[PyTree, CurvatureState]:
+        checks.state(state, CurvatureState)
+        saved = {} if state.direction is None else {"direction": state.direction}
+        here = System(method, updates, params, extra, saved)
+        next_step = optax.safe_increment(state.step)
+        space = here.space
+        if not space.size:
+            return here.updates, state._replace(step=next_step)
+
+        time = Time.of(state.step, extra)
+        g = here.gradient
+        values = {name: cast(value(time), space.dtype) for name, value in settings.items()}
+        if "momentum" in values:
+            g = optax.tree.add_scale(
+                g, values["damping"] * values["momentum"], space.take(state.direction)
+            )
+        solution = here.inverse(values["damping"])(g)
+        v = solution.direction
+        if "max_kl" in values:
+            v = operators.within_trust_region(here.matrix, v, values["rate"], values["max_kl"])
+        return space.put(v, here.updates), CurvatureState(
+            step=next_step,
+            direction=space.put(solution.direction, state.direction) if saved else None,
+            relative_residual=protocol.typed_like(
+                solution.relative_residual, state.relative_residual
+            ),
+            iterations=solution.iterations,
+        )
+
+    return system.transformation(method, init, update, settings.values())
+
+
+class Trial(NamedTuple):
+    """What is known of one step.
+
+    Attributes:
+        before: The loss f at the parameters θ.
+        after: The loss at θ + d.
+        slope: -gᵀd, the fall that the gradient alone predicts.
+        predicted: -gᵀd - ½ dᵀCd.
+        noise: How far rounding can move the loss.
+        bend: gᵀv/vᵀv, the damped curvature along the step.
+    """
+
+    before: jax.Array
+    after: jax.Array
+    slope: jax.Array
+    predicted: jax.Array
+    noise: jax.Array
+    bend: jax.Array
+
+    @property
+    def gain(self) -> jax.Array:
+        """ρ, the share of the predicted fall that came true, in [0, 1]."""
+        is_valid = (self.predicted > 0) & jnp.isfinite(self.after)
+        return jnp.where(
+            is_valid, jnp.clip(divide(self.before - self.after, self.predicted), 0, 1), 0
+        )
+
+    @property
+    def is_moot(self) -> jax.Array:
+        """Whether the step is too small for the loss to judge."""
+        return jnp.isfinite(self.after) & (self.slope <= self.noise)
+
+
+def accept_and_adapt(trial: Trial, damping: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether to take the step, and the next δ, which is not yet bounded and may be NaN."""
+    fell = jnp.isfinite(trial.after) & (trial.after < trial.before)
+    eased = damping * jnp.maximum(1 / 3, 1 - (2 * trial.gain - 1) ** 3)
+    # With the bend, one rejection lifts δ from 0 to where it matters.
+    raised = 2 * jnp.maximum(damping, trial.bend)
+    # A step that is too small to judge lowers δ. Otherwise δ would climb to its ceiling after
+    # convergence, and new data would move nothing.
+    return (
+        jnp.where(trial.is_moot, trial.after <= trial.before + trial.noise, fell),
+        jnp.where(trial.is_moot, damping / 3, jnp.where(fell, eased, raised)),
+    )
+
+
+def bounded(new: jax.Array, old: jax.Array, is_valid: jax.Array) -> jax.Array:
+    """`new`, well within the range of its dtype; or `old`, unless it is valid and finite."""
+    info = jnp.finfo(old.dtype)
+    clipped = jnp.clip(new, float(info.tiny / info.eps), float(info.max * info.eps))
+    return jax.lax.stop_gradient(jnp.where(is_valid & jnp.isfinite(new), clipped, old))
+
 
 # A damping this many times the curvature, on a step too small to judge, is in the wrong units.
 _SWAMPED = 1e3
