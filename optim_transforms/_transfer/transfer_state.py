@@ -156,8 +156,7 @@ def fill_state(
     resting = {name for name, steps in taken.items() if steps == 0 and run.step}
     sources = match.assign_buffers(root, run.saved, required, resting, run.discarded, remedy)
     pairs = match.same_stages(root, run.old, sources)
-    trained = {*run.idle, *(source.name for source in run.saved)}
-    step_counts = StepCounts(sources, pairs, run.old, trained, taken, run.step, run.is_stated)
+    step_counts = StepCounts(run=run, sources=sources, pairs=pairs, taken=taken)
     steps = {node: step_counts.infer_step(node) for node in sources if node.shared}
     dated = {node: count for node, count in steps.items() if count is not None}
 
