@@ -14,6 +14,8 @@ from optim_transforms._core.settings import Time, setting
 from optim_transforms._core.states import DivideByRootState
 from optim_transforms._core.types import (
     AnyTransformation,
+    DType,
+    Extra,
     PyTree,
     Scalar,
     ScalarOrSchedule,
@@ -54,8 +56,8 @@ def parallel(merge: Callable[..., jax.Array], *branches: AnyTransformation) -> T
         checks.transformation(f"branches[{index}]", branch)
 
     def update(
-        updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
-    ) -> tuple[PyTree, Any]:
+        updates: PyTree, state: PyTree, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, PyTree]:
         shared = leaves.broadcast_nones(leaves.align(updates, params))
         outputs, states = _update(branches, [shared] * len(branches), state, params, extra)
         return _merge(merge, outputs), states
@@ -99,7 +101,7 @@ def divide_by_root(
         return introspection.attach(state, settings={"eps": eps, "eps_root": eps_root})
 
     def update(
-        updates: PyTree, state: DivideByRootState, params: PyTree, extra: dict[str, Any]
+        updates: PyTree, state: DivideByRootState, params: PyTree, extra: Extra
     ) -> tuple[PyTree, DivideByRootState]:
         checks.state(state, DivideByRootState)
         time = Time.of(state.step, extra)
@@ -127,7 +129,7 @@ def _floored(squares: PyTree, names: Collection[str]) -> PyTree:
     return paths.replace_leaves(squares, floored)
 
 
-def _narrow_buffers(state: Any, aligned: leaves.Aligned) -> dict[str, list[Any]]:
+def _narrow_buffers(state: PyTree, aligned: leaves.Aligned) -> dict[str, list[Any]]:
     """A branch's buffers for each leaf that has one in int8, or in less than its float64."""
     wide = {x.name for x in aligned.leaves if x.update is not None and dtypes.is_double(x.update)}
     if not wide and not is_coded(state):
@@ -154,7 +156,7 @@ def _clipped(aligned: leaves.Aligned, narrow: Collection[str]) -> list[PyTree]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _clip(update: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+def _clip(update: jax.Array, dtype: DType) -> tuple[jax.Array, jax.Array]:
     # One branch is enough to carry an infinity through. With both, XLA would keep their shared
     # input in memory.
     clipped = elementwise.saturate(update, dtype)
@@ -175,7 +177,7 @@ def _update(
     inputs: Sequence[PyTree],
     states: Sequence[Any],
     params: PyTree,
-    extra: dict[str, Any],
+    extra: Extra,
 ) -> tuple[list[PyTree], tuple[Any, ...]]:
     results = [
         optimizer.in_float32(branch).update(updates, state, params, **extra)

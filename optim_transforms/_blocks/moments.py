@@ -1,7 +1,6 @@
 """Running statistics of each gradient entry, and the correction of their bias."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,14 @@ import jax.numpy as jnp
 from optim_transforms._core import checks, states
 from optim_transforms._core.settings import DECAY, Setting, Time, cast, setting
 from optim_transforms._core.states import BiasCorrectionState
-from optim_transforms._core.types import DType, PyTree, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import (
+    DType,
+    Extra,
+    PyTree,
+    Scalar,
+    ScalarOrSchedule,
+    Transformation,
+)
 from optim_transforms._engine import leaves, protocol
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Store
@@ -159,8 +165,8 @@ def look_ahead_correction(
     correction = bias_correction(decay)
 
     def update(
-        updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
-    ) -> tuple[PyTree, Any]:
+        updates: PyTree, state: PyTree, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, PyTree]:
         moment_state, corrected = state
         moments, moment_state = moment.update(updates, moment_state, params, **extra)
         time = Time.of(corrected.step, extra)

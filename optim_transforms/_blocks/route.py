@@ -8,7 +8,7 @@ import optax
 from optim_transforms._core import checks, paths
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import OptimizerState
-from optim_transforms._core.types import AnyTransformation, PyTree, Transformation
+from optim_transforms._core.types import AnyTransformation, Extra, Mask, PyTree, Transformation
 from optim_transforms._engine import introspection, leaves, masks, optimizer, protocol
 from optim_transforms._engine.optimizer import in_float32, optimizer_with_rate_inside
 from optim_transforms._routing import tables
@@ -65,10 +65,12 @@ def route(
 def for_routing(find: Finder, block_for: BlockFor) -> Transformation:
     """A block that can be built only once the tree and its matrices are known."""
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> PyTree:
         return block_for(find.in_init(params), params).init(params)
 
-    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, PyTree]:
         model = updates if params is None else params
         block = block_for(find.in_update(model), model)
         # A leaf that does not train is None in the updates, and Optax's blocks need the same here.
@@ -84,7 +86,7 @@ def matrix_optimizer(
     fallback: AnyTransformation,
     *,
     decay_for: Callable[[Any], Transformation],
-    mask: Any,
+    mask: Mask,
     matrices: Routing | None,
     layout: str | None,
 ) -> Transformation:
@@ -115,7 +117,9 @@ def checked_fallback(fallback: AnyTransformation) -> Transformation:
     stage = optax.with_extra_args_support(fallback)
     trial = optimizer.Trial(fallback)
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         has_rate = paths.find(lambda node: isinstance(node, OptimizerState), state)
         if not has_rate and trial.sign(updates) > 0:
             raise ValueError(
@@ -142,8 +146,8 @@ def _route(find: Finder, on_matrices: BlockFor, on_others: AnyTransformation) ->
     routed = for_routing(find, partition)
 
     def update(
-        updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
-    ) -> tuple[PyTree, Any]:
+        updates: PyTree, state: PyTree, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, PyTree]:
         checks.state(state, optax.PartitionState)
         working = leaves.broadcast_nones(leaves.align(updates, params))
         return routed.update(working, state, params, **extra)

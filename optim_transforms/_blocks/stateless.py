@@ -1,14 +1,13 @@
 """Blocks with no buffer: weight decay, the learning rate and the sign."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from optim_transforms._core import checks
 from optim_transforms._core.settings import Setting, setting
-from optim_transforms._core.types import Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import Mask, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine import masks
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Declaration
@@ -16,7 +15,7 @@ from optim_transforms._numerics import elementwise
 
 
 def add_decayed_weights(
-    weight_decay: ScalarOrSchedule = 0.0, mask: Any = None, *, cautious: bool = False
+    weight_decay: ScalarOrSchedule = 0.0, mask: Mask = None, *, cautious: bool = False
 ) -> Transformation:
     """Outputs u + λθ. It goes before the learning rate.
 
@@ -45,7 +44,7 @@ def add_decayed_weights(
     return _decay(add, setting("weight_decay", weight_decay), mask)
 
 
-def decoupled_weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Transformation:
+def decoupled_weight_decay(rate: ScalarOrSchedule, mask: Mask = None) -> Transformation:
     """Outputs u - rate·θ. It follows the rate, so it goes in `make_optimizer`'s `then=`.
 
     The decay is then independent of the learning rate, as in the AdamW paper (Loshchilov and
@@ -69,7 +68,7 @@ def decoupled_weight_decay(rate: ScalarOrSchedule, mask: Any = None) -> Transfor
     return _decay(subtract, setting("rate", rate), mask)
 
 
-def _decay(rule: Callable[..., jax.Array], strength: Setting, mask: Any) -> Transformation:
+def _decay(rule: Callable[..., jax.Array], strength: Setting, mask: Mask) -> Transformation:
     masks.check(mask)
     if strength.is_zero:
         return build(Declaration(lambda update: update))

@@ -15,13 +15,13 @@ def static_args_hint(name: str) -> str:
     return f"Under optax.inject_hyperparams, pass static_args=({name!r},)."
 
 
-def static(name: str, value: Any, expected: str) -> None:
+def static(name: str, value: object, expected: str) -> None:
     """Refuses an array in place of a structural argument."""
     if isinstance(value, jax.Array):
         raise ValueError(f"{name} must be {expected}, got an array. {static_args_hint(name)}")
 
 
-def choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+def choice(name: str, value: object, choices: Collection[str | None]) -> None:
     """Refuses anything but one of `choices`."""
     expected = "one of " + ", ".join(map(repr, choices))
     static(name, value, expected)
@@ -65,12 +65,12 @@ def seed(value: Any) -> Any:
     return value
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     """Whether `value` is an array of typed random keys."""
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def function(name: str, value: Any, signature: str) -> None:
+def function(name: str, value: object, signature: str) -> None:
     """Refuses what cannot be called."""
     if not callable(value):
         raise ValueError(
@@ -120,14 +120,14 @@ def _dtype(name: str, value: Any, expected: str) -> np.dtype:
         raise ValueError(f"{name} must be {expected}, got {value!r}") from None
 
 
-def nesterov(value: Any, *, has_momentum: bool) -> None:
+def nesterov(value: object, *, has_momentum: bool) -> None:
     """Refuses Nesterov's look-ahead where there is no momentum to look along."""
     flags(nesterov=value)
     if value and not has_momentum:
         raise ValueError("nesterov=True needs momentum: pass one, such as momentum=0.9.")
 
 
-def state(value: Any, expected: type) -> None:
+def state(value: object, expected: type) -> None:
     """Refuses the state of another transformation."""
     if not isinstance(value, expected):
         raise ValueError(

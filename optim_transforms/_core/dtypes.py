@@ -22,27 +22,27 @@ def dtype_of(leaf: Any) -> Any:
     return getattr(leaf, "dtype", None) if hasattr(leaf, "shape") else None
 
 
-def is_floating(leaf: Any) -> bool:
+def is_floating(leaf: object) -> bool:
     """Whether `leaf` holds real or complex floating-point numbers."""
     return _is_a(dtype_of(leaf), jnp.inexact)
 
 
-def is_complex(leaf: Any) -> bool:
+def is_complex(leaf: object) -> bool:
     """Whether `leaf` holds complex numbers."""
     return _is_a(dtype_of(leaf), jnp.complexfloating)
 
 
-def is_half(leaf: Any) -> bool:
+def is_half(leaf: object) -> bool:
     """Whether `leaf` is bfloat16 or float16."""
     return is_floating(leaf) and dtype_of(leaf) in (jnp.bfloat16, jnp.float16)
 
 
-def is_double(leaf: Any) -> bool:
+def is_double(leaf: object) -> bool:
     """Whether `leaf` is float64 or complex128."""
     return dtype_of(leaf) in (np.float64, np.complex128)
 
 
-def is_tiny(leaf: Any) -> bool:
+def is_tiny(leaf: object) -> bool:
     """Whether `leaf` is a float of eight bits or fewer."""
     return is_floating(leaf) and dtype_of(leaf).itemsize == 1
 
@@ -60,7 +60,7 @@ def real(dtype: DType) -> np.dtype:
     return jnp.finfo(dtype).dtype
 
 
-def working_dtype(*leaves: Any) -> np.dtype:
+def working_dtype(*leaves: object) -> np.dtype:
     """The dtype for arithmetic on the floating ones among `leaves`."""
     return _working(frozenset(map(dtype_of, leaves)))
 

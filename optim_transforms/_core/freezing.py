@@ -43,7 +43,7 @@ def hidden_leaves(tree: PyTree) -> dict[str, tuple[int, ...] | None]:
 def whole_model(tree: PyTree) -> PyTree:
     """`tree` as the whole model: each hidden leaf becomes a `jax.ShapeDtypeStruct`."""
 
-    def shown(node: Any) -> Any:
+    def shown(node: PyTree) -> Any:
         if not _is_hidden(node):
             return node
         return jax.ShapeDtypeStruct(node.shape, "float32" if node.is_floating else "int32")
@@ -51,14 +51,14 @@ def whole_model(tree: PyTree) -> PyTree:
     return jax.tree.map(shown, tree, is_leaf=is_masked)
 
 
-def to_stored(state: Any) -> Any:
+def to_stored(state: PyTree) -> Any:
     """`state` with a plain `MaskedNode` for each hidden leaf, since loaders know only that."""
     return jax.tree.map(
         lambda x: optax.MaskedNode() if _is_hidden(x) else x, state, is_leaf=_is_hidden
     )
 
 
-def frozen_leaves(state: Any, params: PyTree) -> set[str]:
+def frozen_leaves(state: PyTree, params: PyTree) -> set[str]:
     """The leaves that a `grouped` freezes, if it is at the top of `state` or under wrappers."""
     trained = _trained(state)
     if trained is None:
@@ -66,7 +66,7 @@ def frozen_leaves(state: Any, params: PyTree) -> set[str]:
     return paths.floating_leaves(params).keys() - trained
 
 
-def without_frozen(params: PyTree, state: Any) -> PyTree:
+def without_frozen(params: PyTree, state: PyTree) -> PyTree:
     """`params` with `None` for the `frozen_leaves`, for which a wrapper keeps no buffer."""
     frozen = frozen_leaves(state, params)
     return paths.replace_leaves(params, dict.fromkeys(frozen)) if frozen else params
@@ -77,7 +77,7 @@ def members(group: states.GroupState) -> set[str]:
     return set(paths.named_leaves(group.factors))
 
 
-def _trained(state: Any) -> set[str] | None:
+def _trained(state: PyTree) -> set[str] | None:
     while not isinstance(state, states.GroupedState):
         if not isinstance(state, _HANDING_ON):
             return None
@@ -95,5 +95,5 @@ def _hidden(shape: tuple[int, ...], is_floating: bool) -> optax.MaskedNode:
     return lookalike(optax.MaskedNode, is_floating=is_floating, **facts)()
 
 
-def _is_hidden(node: Any) -> bool:
+def _is_hidden(node: PyTree) -> bool:
     return is_masked(node) and hasattr(node, "is_floating")

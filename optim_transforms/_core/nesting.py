@@ -7,6 +7,7 @@ import jax
 import optax
 
 from optim_transforms._core import dtypes, paths, states
+from optim_transforms._core.types import PyTree
 
 ACCUMULATORS = (states.AccumulateState, states.WeightedAccumulateState)
 MONITORS = (states.MonitoredState, states.MonitoredLeavesState)
@@ -21,12 +22,12 @@ WRAPPERS: tuple[Any, ...] = (
 )
 
 
-def accumulates(state: Any) -> bool:
+def accumulates(state: PyTree) -> bool:
     """Whether `state` is that of `accumulate`, or of Optax's counterpart."""
     return isinstance(state, (*ACCUMULATORS, optax.MultiStepsState))
 
 
-def stages(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterator[Any]:
+def stages(state: PyTree, stop_at: type | tuple[type, ...] = ()) -> Iterator[Any]:
     """Our states in `state`, outermost first, without those inside one of the kind `stop_at`."""
     for node in paths.find(states.roles_of, state):
         yield node
@@ -34,7 +35,7 @@ def stages(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterator[Any]:
             yield from stages(_inside(node), stop_at)
 
 
-def foreign_arrays(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterator[jax.Array]:
+def foreign_arrays(state: PyTree, stop_at: type | tuple[type, ...] = ()) -> Iterator[jax.Array]:
     """The floating arrays that other libraries keep in `state`, outside the kind `stop_at`."""
     for node in paths.find(lambda node: states.roles_of(node) or dtypes.is_floating(node), state):
         if dtypes.is_floating(node):
@@ -43,6 +44,6 @@ def foreign_arrays(state: Any, stop_at: type | tuple[type, ...] = ()) -> Iterato
             yield from foreign_arrays(_inside(node), stop_at)
 
 
-def _inside(state: Any) -> list[Any]:
+def _inside(state: PyTree) -> list[Any]:
     fields = states.roles_of(state).items()
     return [getattr(state, field) for field, role in fields if role is states.Role.INNER]

@@ -31,7 +31,7 @@ def flatten_with_names(tree: PyTree) -> tuple[list[str], list[Any], PyTreeDef]:
 def flatten_to(tree: PyTree, leaves: Collection[str]) -> tuple[list[str], list[Any], PyTreeDef]:
     """`flatten_with_names` for buffers: `Quantized`, or a tuple under one of `leaves`, is one."""
 
-    def is_leaf(path: Any, node: Any) -> bool:
+    def is_leaf(path: KeyPath, node: PyTree) -> bool:
         if not isinstance(node, tuple) or is_masked(node):
             return node is None
         name = name_of(path[:-1] if path[-1:] == (_VALUE_BOX,) else path)
@@ -100,7 +100,7 @@ def find(wanted: Callable[[Any], Any], tree: PyTree, *, nested: bool = False) ->
     """The containers and leaves that `wanted` picks, in order. With `nested`, those inside too."""
     found = []
 
-    def stops(node: Any) -> bool:
+    def stops(node: PyTree) -> bool:
         if not wanted(node):
             return False
         found.append(node)
@@ -110,18 +110,18 @@ def find(wanted: Callable[[Any], Any], tree: PyTree, *, nested: bool = False) ->
     return found
 
 
-def is_box(node: Any) -> bool:
+def is_box(node: PyTree) -> bool:
     """Whether `node` is a Flax box: one leaf under the attribute `value`."""
     entries, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     return [path for path, _ in entries] == [(_VALUE_BOX,)] and every_name(node) == [""]
 
 
-def is_empty_box(node: Any) -> bool:
+def is_empty_box(node: PyTree) -> bool:
     """Whether `node` is a Flax box around a placeholder."""
     return is_box(node) and not jax.tree.leaves(node)
 
 
-def unboxed(node: Any) -> Any:
+def unboxed(node: PyTree) -> Any:
     """The content of a Flax box. Anything else is returned as it is."""
     if not is_box(node):
         return node

@@ -13,7 +13,7 @@ from optim_transforms._core import checks, dtypes, paths, surroundings
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting, Time
 from optim_transforms._core.states import BlockState
-from optim_transforms._core.types import PyTree, Transformation
+from optim_transforms._core.types import Extra, PyTree, Transformation
 from optim_transforms._engine import introspection, leaves, masks, protocol, rule, storage
 from optim_transforms._engine.declaration import Declaration
 from optim_transforms._engine.leaves import Leaf
@@ -64,7 +64,7 @@ def _replay(block: Declaration, types: dict[str, np.dtype], time: Time) -> Scala
     return jax.lax.fori_loop(0, time.taken, advance, first)
 
 
-def _init(block: Declaration, params: PyTree) -> Any:
+def _init(block: Declaration, params: PyTree) -> PyTree:
     routing = None if block.routing is None else block.routing.in_init(params)
     arrays, structure = jax.tree.flatten(params, is_leaf=lambda node: node is None)
     matrices: list[Matrix | None] = [None] * len(arrays)
@@ -94,10 +94,10 @@ def _update(
     block: Declaration,
     wanted: set[str],
     updates: PyTree,
-    state: Any,
+    state: PyTree,
     params: PyTree,
-    extra: dict[str, Any],
-) -> tuple[PyTree, Any]:
+    extra: Extra,
+) -> tuple[PyTree, PyTree]:
     if "param" in wanted:
         leaves.require_params(params, block.title)
     aligned = leaves.align(updates, params, _unpack(block, state), _buffer_like_params(block))
@@ -185,7 +185,7 @@ def _pack(
     return block.state_class(step=step, **trees, **scalars)
 
 
-def _unpack(block: Declaration, state: Any) -> dict[str, PyTree]:
+def _unpack(block: Declaration, state: PyTree) -> dict[str, PyTree]:
     checks.state(state, block.state_class)
     if block.state_class is not BlockState:
         return {name: getattr(state, name) for name in block.buffers}

@@ -9,7 +9,7 @@ import jax
 from optim_transforms._core import checks
 from optim_transforms._core.settings import FINITE, NON_NEGATIVE, Setting, number
 from optim_transforms._core.states import StepState
-from optim_transforms._core.types import DType, Scalar
+from optim_transforms._core.types import DType, Mask, Scalar
 from optim_transforms._routing.tables import Finder
 
 Shape = tuple[int, ...]
@@ -96,9 +96,9 @@ class Declaration:
     per_matrix: bool = False
     routing: Finder | None = None
     scaling: Callable[[int, int], Scalar] | None = None
-    mask: Any = None
+    mask: Mask = None
     writes_first: bool = False
     decays: bool = False
-    seed: Any = 0
+    seed: int | jax.Array = 0
     user_defined: bool = False
     title: str = "The block"

@@ -16,7 +16,7 @@ import jax
 from optim_transforms._core.lookalike import lookalike
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting, Time
-from optim_transforms._core.types import Scalar
+from optim_transforms._core.types import PyTree, Scalar
 
 _collecting = contextvars.ContextVar("collecting", default=False)
 
@@ -72,7 +72,7 @@ def collecting() -> Iterator[None]:
         _collecting.reset(token)
 
 
-def attach(state: Any, **facts: Any) -> Any:
+def attach(state: PyTree, **facts: Any) -> Any:
     """The named tuple `state`, which under `collecting` also carries `facts`."""
     if not _collecting.get():
         return state
@@ -80,7 +80,7 @@ def attach(state: Any, **facts: Any) -> Any:
     return lookalike(type(state), _info=info)(*state)
 
 
-def read(state: Any) -> BlockInfo | None:
+def read(state: PyTree) -> BlockInfo | None:
     """The info that `state` carries."""
     info = vars(type(state)).get("_info")
     return info if isinstance(info, BlockInfo) else None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from optim_transforms._core import dtypes, paths, settings
 from optim_transforms._core.dtypes import is_complex
@@ -36,7 +37,7 @@ class _Slots(NamedTuple):
     """A flattened tree of buffers, and the position in it of each leaf of the gradients."""
 
     arrays: list[Any]
-    structure: Any
+    structure: PyTreeDef
     positions: list[Any]
 
 
@@ -44,7 +45,7 @@ class Aligned(NamedTuple):
     """The leaves of an update, and the structures to put results back into."""
 
     leaves: list[Leaf]
-    structure: Any
+    structure: PyTreeDef
     slots: dict[str, _Slots]
     has_params: bool
 
@@ -160,7 +161,7 @@ def shape_of(buffer: Any) -> Any:
     return None if buffer is None else np.shape(buffer)
 
 
-def check_stored(name: str, field: str, stored: Any, expected: Any) -> None:
+def check_stored(name: str, field: str, stored: PyTree, expected: Any) -> None:
     """Refuses a state that was made for other parameters. `None` stands for no buffer."""
     found = shape_of(stored)
     if found == expected:
@@ -260,7 +261,7 @@ def require_params(params: PyTree, purpose: str) -> None:
         raise ValueError(f"{purpose} needs the parameters: call update(grads, state, params).")
 
 
-def _slots(tree: PyTree, names: list[str], gradients: list[Any], structure: Any) -> _Slots:
+def _slots(tree: PyTree, names: list[str], gradients: list[Any], structure: PyTreeDef) -> _Slots:
     arrays, own_structure = jax.tree.flatten(tree, is_leaf=lambda node: node is None)
     if own_structure == structure:
         return _Slots(arrays, own_structure, list(range(len(arrays))))

@@ -12,10 +12,10 @@ import optax
 
 from optim_transforms._core import checks, dtypes, freezing, paths, surroundings
 from optim_transforms._core.surroundings import Surroundings
-from optim_transforms._core.types import PyTree
+from optim_transforms._core.types import Mask, PyTree
 
 
-def check(mask: Any, argument: str = "mask", expected: str = "a tree of booleans") -> None:
+def check(mask: Mask, argument: str = "mask", expected: str = "a tree of booleans") -> None:
     """Refuses a bare value, which is what `optax.inject_hyperparams` makes of a function."""
     if isinstance(mask, int | float | str | np.generic | np.ndarray | jax.Array):
         raise ValueError(
@@ -25,7 +25,7 @@ def check(mask: Any, argument: str = "mask", expected: str = "a tree of booleans
 
 
 def selector(
-    mask: Any, params: PyTree, updates: PyTree, argument: str = "mask"
+    mask: Mask, params: PyTree, updates: PyTree, argument: str = "mask"
 ) -> Callable[[int], bool]:
     """Tells from the index of a leaf of `updates` whether `mask` picks it.
 
@@ -53,14 +53,14 @@ def selector(
     return picks
 
 
-def picked(mask: Any, params: PyTree, argument: str = "mask") -> list[str]:
+def picked(mask: Mask, params: PyTree, argument: str = "mask") -> list[str]:
     """The names of the leaves that `mask` picks."""
     picks = selector(mask, params, params, argument)
     names, leaves, _ = paths.flatten_with_names(params)
     return [n for i, n in enumerate(names) if dtypes.is_floating(leaves[i]) and picks(i)]
 
 
-def resolved(mask: Any, params: PyTree) -> dict[str, bool] | None:
+def resolved(mask: Mask, params: PyTree) -> dict[str, bool] | None:
     """`mask` as a flag for each path, which serves any part of `params`."""
     if mask is None:
         return None
@@ -69,7 +69,7 @@ def resolved(mask: Any, params: PyTree) -> dict[str, bool] | None:
     return {name: name in chosen for name in paths.named_leaves(params)}
 
 
-def refuse_function_of_a_path(mask: Any, params: PyTree, argument: str = "mask") -> None:
+def refuse_function_of_a_path(mask: Mask, params: PyTree, argument: str = "mask") -> None:
     """Refuses a function that answers for the whole tree at once, and otherwise for some path."""
     if not _is_function(mask):
         return
@@ -108,13 +108,13 @@ def _unmasked(tree: PyTree) -> dict[tuple[str, ...], Any]:
     return {k: x for k, x in paths.by_keys(tree).items() if not isinstance(x, optax.MaskedNode)}
 
 
-def _is_function(mask: Any) -> bool:
+def _is_function(mask: Mask) -> bool:
     # An Equinox module of booleans can be called, and is data all the same.
     holds_flags = any(isinstance(leaf, bool | np.bool_) for leaf in jax.tree.leaves(mask))
     return isinstance(mask, jax.tree_util.Partial) or (callable(mask) and not holds_flags)
 
 
-def _as_tree(mask: Any, params: PyTree) -> PyTree:
+def _as_tree(mask: Mask, params: PyTree) -> PyTree:
     if not _is_function(mask):
         return mask
     model = freezing.whole_model(params)

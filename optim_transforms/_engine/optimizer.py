@@ -14,6 +14,7 @@ from optim_transforms._core.settings import Setting, Time, setting
 from optim_transforms._core.states import AfterRateState, OptimizerState
 from optim_transforms._core.types import (
     AnyTransformation,
+    Extra,
     PyTree,
     Scalar,
     ScalarOrSchedule,
@@ -132,8 +133,8 @@ def _optimizer(
         )
 
     def exact_steps(
-        gradients: PyTree, states: Any, params: PyTree, rate: Scalar, extra: dict[str, Any]
-    ) -> tuple[PyTree, Any]:
+        gradients: PyTree, states: PyTree, params: PyTree, rate: Scalar, extra: Extra
+    ) -> tuple[PyTree, PyTree]:
         earlier_states = states[:-1] if later else states
         steps, new_states = before.update(gradients, earlier_states, params, **extra)
         if applies_rate:
@@ -148,7 +149,7 @@ def _optimizer(
         return steps, new_states
 
     def update(
-        updates: PyTree, state: OptimizerState, params: PyTree, extra: dict[str, Any]
+        updates: PyTree, state: OptimizerState, params: PyTree, extra: Extra
     ) -> tuple[PyTree, OptimizerState]:
         checks.state(state, OptimizerState)
         rate = learning_rate(Time.of(state.count, extra))
@@ -178,7 +179,7 @@ def _optimizer(
     return protocol.transformation(init, update, [learning_rate])
 
 
-def _on_the_optimizers_count(state: OptimizerState, extra: dict[str, Any]) -> dict[str, Any]:
+def _on_the_optimizers_count(state: OptimizerState, extra: Extra) -> dict[str, Any]:
     """Makes the blocks' schedules follow `count`, which a user may set to restart them."""
     counters = _counters(state.inner_state)
     if not counters:
@@ -188,7 +189,7 @@ def _on_the_optimizers_count(state: OptimizerState, extra: dict[str, Any]) -> di
     return dataclasses.replace(surroundings.current(extra), missed=missed).added_to(extra)
 
 
-def _counters(state: Any) -> list[jax.Array]:
+def _counters(state: PyTree) -> list[jax.Array]:
     """Those of the blocks that run at each step, without any of an empty side of a partition."""
     counters = []
     for node in paths.find(lambda x: states.roles_of(x) or isinstance(x, optax.MaskedState), state):
@@ -245,7 +246,7 @@ def in_float32(stage: AnyTransformation) -> Transformation:
 
 
 def _with_wide_init(stage: Transformation) -> Transformation:
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> PyTree:
         with masks.with_dtypes_of(params).in_force():
             return stage.init(leaves.map_floating(_widen, params))
 
@@ -255,7 +256,9 @@ def _with_wide_init(stage: Transformation) -> Transformation:
 def _with_wide_params(stage: AnyTransformation) -> Transformation:
     stage = optax.with_extra_args_support(stage)
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         if not _reads_dtypes(state):
             return stage.update(updates, state, params, **extra)
         wide = jax.tree.map(lambda p: _widen(p) if dtypes.is_floating(p) else p, params)
@@ -270,7 +273,7 @@ def _widen(param: Any) -> jax.Array:
     return convert(param, dtypes.working_dtype(param))
 
 
-def _reads_dtypes(state: Any) -> bool:
+def _reads_dtypes(state: PyTree) -> bool:
     """Whether half-precision parameters would narrow a buffer, or make an optimizer round its step.
 
     A rounding wrapper needs the true parameters, and widens them itself.

@@ -14,22 +14,22 @@ from optim_transforms._engine import leaves, sharding
 
 
 def transformation(
-    init_rule: Callable[[PyTree], Any],
-    update_rule: Callable[[PyTree, Any, PyTree, dict[str, Any]], tuple[PyTree, Any]],
+    init_rule: Callable[[PyTree], PyTree],
+    update_rule: Callable[[PyTree, Any, PyTree, dict[str, Any]], tuple[PyTree, PyTree]],
     settings: Iterable[Setting] = (),
 ) -> Transformation:
     """Adds the argument names, the check of each schedule and the placing of the counters."""
     settings = tuple(settings)
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> PyTree:
         for setting in settings:
             setting.check_start()
         params = sharding.on_device(sharding.summed(read_refs(params)))
         return sharding.place(init_rule(params), params)
 
     def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, Any]:
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         updates = sharding.summed(read_refs(updates))
         if leaves.is_in_step(params):
             return update_rule(updates, state, params, extra)

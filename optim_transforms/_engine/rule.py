@@ -14,7 +14,7 @@ import numpy as np
 from optim_transforms import _xla
 from optim_transforms._core import checks, dtypes, settings
 from optim_transforms._core.matrix import Matrix
-from optim_transforms._core.types import Scalar
+from optim_transforms._core.types import DType, PyTree, Scalar
 from optim_transforms._engine import int8_storage, sharding, storage
 from optim_transforms._engine.declaration import Declaration
 from optim_transforms._numerics import elementwise, int8_codec
@@ -59,7 +59,7 @@ class Rule:
     wanted: set[str]
     step: jax.Array
     values: Mapping[str, Scalar]
-    seed: Any
+    seed: int | jax.Array
     taken: jax.Array | None
 
     def on_leaf(self, inputs: Inputs, matrix: Matrix | None) -> tuple[jax.Array, Arrays]:
@@ -73,7 +73,11 @@ class Rule:
 
         # An array that is closed over would keep its Explicit axes, so each is an argument.
         def flat(
-            inputs: Inputs, step: jax.Array, traced: Arrays, seed: Any, taken: jax.Array | None
+            inputs: Inputs,
+            step: jax.Array,
+            traced: Arrays,
+            seed: int | jax.Array,
+            taken: jax.Array | None,
         ) -> list[jax.Array]:
             rule = Rule(block, self.wanted, step, {**self.values, **traced}, seed, taken)
             output, new = rule._in_passes(inputs, matrix)
@@ -117,7 +121,7 @@ class Rule:
             buffers = inputs.buffers | read(inputs.buffers)
             return inputs._replace(buffers=buffers, already_stored=stored)
 
-        def write(name: str, old: Any, value: jax.Array) -> Any:
+        def write(name: str, old: PyTree, value: jax.Array) -> Any:
             return storage.write(value, old, inputs.seeds[name], self.step)
 
         _, new = run(plain({}), matrix)
@@ -130,7 +134,7 @@ class Rule:
         unfloored = {name: self._unless_skipped(new[name], inputs.buffers[name]) for name in exact}
         return output, new | unfloored | written
 
-    def _unless_skipped(self, new: Any, old: Any) -> Any:
+    def _unless_skipped(self, new: PyTree, old: PyTree) -> Any:
         if self.taken is None:
             return new
         return jax.tree.map(functools.partial(jnp.where, self.taken), new, old)
@@ -268,7 +272,7 @@ def _refuse_leaks(stored: Arrays) -> None:
             raise Fault(f"stored {name!r} inside a cond or a loop. {_STORE_ONCE}") from None
 
 
-def _range(dtype: Any) -> int:
+def _range(dtype: DType) -> int:
     return jnp.finfo(dtype).maxexp
 
 

@@ -12,7 +12,7 @@ from optim_transforms._core import checks, dtypes, paths, states
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting
 from optim_transforms._core.states import Quantized
-from optim_transforms._core.types import PyTree
+from optim_transforms._core.types import DType, PyTree
 from optim_transforms._engine import int8_storage, sharding
 from optim_transforms._engine.declaration import Buffer, Declaration, Shape
 from optim_transforms._engine.leaves import shape_of
@@ -105,23 +105,23 @@ def drop_boxes(block: Declaration, name: str, buffers: PyTree, params: PyTree) -
             return content._replace(codes=box.unflatten([content.codes]))
         return buffer
 
-    def is_leaf(node: Any) -> bool:
+    def is_leaf(node: PyTree) -> bool:
         return node is None or paths.is_box(node)
 
     return jax.tree.map(unbox, params, buffers, is_leaf=is_leaf)
 
 
-def is_int8(dtype: Any) -> bool:
+def is_int8(dtype: DType | None) -> bool:
     """Whether a buffer's dtype asks for `Quantized`."""
     return dtype is not None and jnp.dtype(dtype) == jnp.int8
 
 
-def is_coded(stored: Any) -> bool:
+def is_coded(stored: PyTree) -> bool:
     """Whether a buffer, or one of its pieces, is `Quantized`."""
     return any(getattr(x, "dtype", None) in (np.int8, np.uint8) for x in jax.tree.leaves(stored))
 
 
-def by_leaf(state: Any, names: Collection[str]) -> dict[str, list[Any]]:
+def by_leaf(state: PyTree, names: Collection[str]) -> dict[str, list[Any]]:
     """The buffers that our blocks in `state` keep for each of the leaves `names`."""
     held: dict[str, list[Any]] = {name: [] for name in names}
     for stage in paths.find(states.roles_of, state, nested=True):
@@ -141,18 +141,18 @@ def _buffer_trees(stage: PyTree) -> Iterator[PyTree]:
             yield from getattr(stage, field).values()
 
 
-def rounds(stored: Any) -> bool:
+def rounds(stored: PyTree) -> bool:
     """Whether writing to a buffer takes random bits."""
     return any(array.dtype.itemsize < 4 for array in jax.tree.leaves(stored))
 
 
-def values(stored: Any) -> Any:
+def values(stored: PyTree) -> Any:
     """A buffer, with an array in place of each `Quantized`, where it can be computed with."""
     stored = sharding.fetched(stored)
     return map_arrays(lambda x: int8_storage.read(x) if isinstance(x, Quantized) else x, stored)
 
 
-def map_arrays(function: Callable[..., Any], stored: Any, *others: Any) -> Any:
+def map_arrays(function: Callable[..., Any], stored: PyTree, *others: Any) -> Any:
     """`jax.tree.map` over the pieces of a buffer, where a `Quantized` is one."""
     return jax.tree.map(function, stored, *others, is_leaf=lambda x: isinstance(x, Quantized))
 
@@ -162,7 +162,7 @@ def read(stored: jax.Array, buffer: Buffer, working: np.dtype) -> jax.Array:
     return dtypes.as_array(stored, dtypes.real(working) if buffer.squares else working)
 
 
-def write(value: jax.Array, old: Any, *counters: Any) -> Any:
+def write(value: jax.Array, old: PyTree, *counters: Any) -> Any:
     """`value`, typed and sharded as `old`. A hash of `counters` rounds it without bias."""
     if isinstance(old, Quantized):
         return int8_storage.write(value, old, *counters)
@@ -181,7 +181,7 @@ def dtype_for(buffer: Buffer, param: Any) -> np.dtype:
     return dtypes.wider(precision, jnp.complex64) if is_complex else precision
 
 
-def check_dtype(buffer: Buffer, stored: Any, field: str, name: str) -> None:
+def check_dtype(buffer: Buffer, stored: PyTree, field: str, name: str) -> None:
     """Refuses a restored buffer whose dtype is not the one asked for, which it would overrule."""
     asked = checks.buffer_dtype("dtype", buffer.dtype)
     pieces = stored if type(stored) is tuple else (stored,)
@@ -194,7 +194,7 @@ def check_dtype(buffer: Buffer, stored: Any, field: str, name: str) -> None:
             )
 
 
-def _has_dtype(stored: Any, asked: np.dtype | None) -> bool:
+def _has_dtype(stored: PyTree, asked: np.dtype | None) -> bool:
     if isinstance(stored, Quantized):
         return is_int8(asked)
     if dtypes.is_complex(stored):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import PyTreeDef
 
 from optim_transforms._core import checks, paths
 from optim_transforms._core.types import AnyTransformation, PyTree
@@ -25,7 +26,7 @@ class CompiledInit(NamedTuple):
     """
 
     arrays: list[jax.ShapeDtypeStruct]
-    structure: Any
+    structure: PyTreeDef
     owners: list[str | None]
     params: dict[str, Sharding]
 
@@ -97,7 +98,7 @@ def _require_devices(arrays: Iterable[Any]) -> None:
         )
 
 
-def _buffers(state: Any, params: PyTree) -> dict[int, tuple[str, bool]]:
+def _buffers(state: PyTree, params: PyTree) -> dict[int, tuple[str, bool]]:
     """By the `id` of each buffer's array: its parameter, and whether a block of ours keeps it."""
     names = state_tree.named_arrays(params)
     found: dict[int, tuple[str, bool]] = {}

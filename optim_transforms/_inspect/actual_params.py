@@ -1,7 +1,5 @@
 """Recovers Nesterov's parameters from the look-ahead point that a training loop holds."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -15,7 +13,7 @@ from optim_transforms._numerics import elementwise
 LOOK_AHEAD = (GapState, LookAheadMomentumState, LookAheadVelocityState)
 
 
-def actual_params(state: Any, params: PyTree) -> PyTree:
+def actual_params(state: PyTree, params: PyTree) -> PyTree:
     """The parameters to evaluate, where `params` is only the point at which gradients are taken.
 
     Evaluate or save these; go on training with `params`. They are Nesterov's θ for `nesterov` and

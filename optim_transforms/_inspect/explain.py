@@ -175,7 +175,7 @@ def _has_several_stages(node: Stage) -> bool:
     return (node.is_chain and len(node.children) > 1) or isinstance(node.value, optax.MaskedState)
 
 
-def _is_sharded_variable(box: Any) -> bool:
+def _is_sharded_variable(box: PyTree) -> bool:
     """Whether an NNX variable has a sharding, under the name that any version of Flax gives it."""
     metadata = box.get_metadata() if hasattr(box, "get_metadata") else {}
     return any(metadata.get(name) for name in ("out_sharding", "sharding_names", "sharding"))

@@ -16,6 +16,7 @@ from optim_transforms._core.states import (
     MonitoredLeavesState,
     OptimizerState,
 )
+from optim_transforms._core.types import PyTree
 
 FIGURES = ("gradient_norm", "update_norm", "param_norm", "lost_fraction")
 LEAF_FIGURES = ("gradient_rms", "update_rms", "param_rms")
@@ -23,7 +24,7 @@ _GUARD_FIGURES = ("gradient_norm", "skipped_steps", "consecutive_skips")
 _INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
 
 
-def metrics(state: Any) -> dict[str, jax.Array]:
+def metrics(state: PyTree) -> dict[str, jax.Array]:
     """The figures of the last step, from any state of ours. Frozen leaves are left out of each figure.
 
     | Key | From | Value |
@@ -70,7 +71,7 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     return {name: paths.unboxed(value) for name, value in values.items() if value is not None}
 
 
-def _nest(state: Any) -> Iterator[list[Any]]:
+def _nest(state: PyTree) -> Iterator[list[Any]]:
     """The wrappers that are nested directly in `state`, with a copy for each group around one."""
     level = [state]
     while isinstance(level[0], nesting.WRAPPERS):
@@ -80,7 +81,7 @@ def _nest(state: Any) -> Iterator[list[Any]]:
         level = [holder.inner_state for holder in level]
 
 
-def _copies(wrapper: str, kind: type | tuple[type, ...], state: Any) -> list[Any]:
+def _copies(wrapper: str, kind: type | tuple[type, ...], state: PyTree) -> list[Any]:
     """The copies of the state of the one such wrapper, if there is one."""
     found = paths.find(lambda node: isinstance(node, kind), state)
     if len(found) < 2:
@@ -96,7 +97,7 @@ def _copies(wrapper: str, kind: type | tuple[type, ...], state: Any) -> list[Any
     )
 
 
-def _real_steps(state: Any) -> jax.Array | None:
+def _real_steps(state: PyTree) -> jax.Array | None:
     stages = list(nesting.stages(state))
     if not stages:
         raise ValueError(
@@ -112,7 +113,7 @@ def _real_steps(state: Any) -> jax.Array | None:
     return next((stage.step for stage in stages if hasattr(stage, "step")), None)
 
 
-def _rates(state: Any) -> dict[str, jax.Array]:
+def _rates(state: PyTree) -> dict[str, jax.Array]:
     """The learning rate of the first optimizer that trains a leaf, and that of its fallback."""
     kinds = (OptimizerState, GroupState, *_INJECTED)
     for node in paths.find(lambda node: isinstance(node, kinds), state):

@@ -74,7 +74,7 @@ class Reader:
         nodes = paths.find(lambda _: True, params, nested=True)
         self._containers = {optax.MaskedNode, *map(type, nodes)}
 
-    def is_bare(self, state: Any) -> bool:
+    def is_bare(self, state: PyTree) -> bool:
         """Whether a whole state is one array, or one tree like the parameters, with no field."""
         if jax.tree_util.all_leaves([state]) or paths.is_box(state):
             return True
@@ -83,7 +83,7 @@ class Reader:
         names = _names(state)
         return not names.isdisjoint(self._params) and not paths.find(self._is_record, state)
 
-    def role(self, state: Any, field: str, value: Any) -> Role:
+    def role(self, state: PyTree, field: str, value: Any) -> Role:
         """The role of one field, or item, of a state."""
         known = _KNOWN.get((type(state).__name__, field))
         if known:
@@ -105,16 +105,16 @@ class Reader:
         is_buffer = field in _BUFFERS or (dtypes.is_floating(array) and jnp.ndim(array) > 0)
         return Role.BUFFERS if is_buffer and "" in self._params else Role.UNKNOWN
 
-    def _is_record(self, node: Any) -> bool:
+    def _is_record(self, node: PyTree) -> bool:
         """Whether `node` is a named tuple or a dataclass of a kind that holds no parameters."""
         has_fields = is_named_tuple(node) or dataclasses.is_dataclass(node)
         return has_fields and type(node) not in self._containers and not paths.is_box(node)
 
-    def _is_state(self, node: Any) -> bool:
+    def _is_state(self, node: PyTree) -> bool:
         return "State" in type(node).__name__ and self._is_record(node)
 
 
-def is_named_tuple(node: Any) -> bool:
+def is_named_tuple(node: PyTree) -> bool:
     """Whether `node` is a named tuple."""
     return isinstance(node, tuple) and hasattr(node, "_fields")
 

@@ -153,7 +153,7 @@ class Stage:
         return structure.unflatten([new(field, part) for field, part in parts])
 
 
-def parse_state(state: Any, params: PyTree) -> Stage:
+def parse_state(state: PyTree, params: PyTree) -> Stage:
     """The tree of `state`, which belongs to parameters like `params`."""
     reader = optax_states.Reader(params)
     names = paths.named_leaves(params)

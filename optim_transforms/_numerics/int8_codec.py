@@ -6,13 +6,12 @@ least signed level is about the root of the least level for squares. So where Ad
 follow an entry that is small beside its neighbours, neither can m, and the step does not blow up.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optim_transforms import _xla
+from optim_transforms._core.types import DType
 
 LEAST_BLOCK = 32
 LEAST_SIZE = 4096
@@ -45,7 +44,7 @@ def scales_of(blocks: jax.Array) -> jax.Array:
     return jnp.minimum(peak, _LARGEST_SCALE) + 0 * peak
 
 
-def encode(x: jax.Array, scales: jax.Array, bits: jax.Array, dtype: Any) -> jax.Array:
+def encode(x: jax.Array, scales: jax.Array, bits: jax.Array, dtype: DType) -> jax.Array:
     """The codes of `x`, with a scale for each entry. `bits` rounds them without bias.
 
     `dtype` is int8 for signed values and uint8 for squares.

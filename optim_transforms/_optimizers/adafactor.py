@@ -21,7 +21,7 @@ from optim_transforms._core.settings import (
     setting,
 )
 from optim_transforms._core.states import FactoredMomentState
-from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import DType, Mask, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Shape, Store
 from optim_transforms._engine.optimizer import make_optimizer
@@ -43,7 +43,7 @@ def adafactor(
     weight_decay_rate: ScalarOrSchedule | None = None,
     eps: ScalarOrSchedule = 1e-30,
     factored: bool = True,
-    weight_decay_mask: Any = None,
+    weight_decay_mask: Mask = None,
 ) -> Transformation:
     """Adafactor: RMSProp with one number for each row and column. A drop-in for `optax.adafactor`.
 

@@ -1,7 +1,5 @@
 """Adam, AdamW and NAdam."""
 
-from typing import Any
-
 import optax
 
 from optim_transforms._blocks import moments
@@ -10,7 +8,7 @@ from optim_transforms._blocks.moments import first_moment, second_moment
 from optim_transforms._blocks.stateless import add_decayed_weights, scale_by_rate
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, Setting, setting
-from optim_transforms._core.types import DType, PyTree, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import DType, Mask, PyTree, ScalarOrSchedule, Transformation
 from optim_transforms._engine import introspection
 from optim_transforms._engine.optimizer import make_optimizer
 
@@ -57,7 +55,7 @@ def adamw(
     eps_root: ScalarOrSchedule = 0.0,
     mu_dtype: DType | None = None,
     weight_decay: ScalarOrSchedule = 1e-4,
-    mask: Any = None,
+    mask: Mask = None,
     *,
     nesterov: bool = False,
     nu_dtype: DType | None = None,
@@ -131,7 +129,7 @@ def default_fallback(direction: Transformation, rate: Setting) -> Transformation
     It is made of blocks: with a second `OptimizerState`, `optax.tree.get` would find two counts.
     """
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> PyTree:
         return introspection.attach(direction.init(params), is_default_fallback=True)
 
     return optax.chain(direction._replace(init=init), scale_by_rate(rate))

@@ -1,12 +1,10 @@
 """LAMB."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from optim_transforms._blocks.stateless import add_decayed_weights
-from optim_transforms._core.types import DType, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import DType, Mask, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Declaration
 from optim_transforms._engine.optimizer import make_optimizer
@@ -21,7 +19,7 @@ def lamb(
     eps: ScalarOrSchedule = 1e-6,
     eps_root: ScalarOrSchedule = 0.0,
     weight_decay: ScalarOrSchedule = 0.0,
-    mask: Any = None,
+    mask: Mask = None,
     *,
     mu_dtype: DType | None = None,
     nu_dtype: DType | None = None,

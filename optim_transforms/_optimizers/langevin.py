@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from optim_transforms._blocks.stateless import scale_by_rate
 from optim_transforms._core import checks, paths, surroundings
 from optim_transforms._core.settings import Setting, setting
-from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import Extra, PyTree, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine import leaves, masks, protocol
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Declaration
@@ -49,7 +49,9 @@ def langevin(
 def _at_true_temperature(noise: Transformation) -> Transformation:
     """`noise`, kept from being changed by what happens to the step afterwards."""
 
-    def update(drifts: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+    def update(
+        drifts: PyTree, state: PyTree, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, PyTree]:
         around = masks.with_dtypes_of(params, surroundings.current(extra))
         moving = {leaf.name: leaf.update for leaf in leaves.align(drifts, params).leaves}
         halves = [name for name, _ in around.half_dtypes if moving.get(name) is not None]
@@ -77,7 +79,7 @@ def _before_factor(drift: jax.Array, step: jax.Array, factor: Any) -> jax.Array:
     return drift + elementwise.broadcast_product(step - drift, elementwise.reciprocal(root))
 
 
-def _add_noise(rate: Setting, temperature: Setting, seed: Any) -> Transformation:
+def _add_noise(rate: Setting, temperature: Setting, seed: int | jax.Array) -> Transformation:
     """Outputs u + √(2ηT) ξ, where ξ depends only on the seed, the step and the leaf's path."""
     seed = checks.seed(seed)
 

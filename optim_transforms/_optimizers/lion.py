@@ -8,7 +8,7 @@ from optim_transforms._blocks.stateless import add_decayed_weights
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, Setting, setting
 from optim_transforms._core.states import LionState
-from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import DType, Mask, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration
 from optim_transforms._engine.optimizer import make_optimizer
@@ -21,7 +21,7 @@ def lion(
     b2: ScalarOrSchedule = 0.99,
     mu_dtype: DType | None = None,
     weight_decay: ScalarOrSchedule = 1e-3,
-    mask: Any = None,
+    mask: Mask = None,
 ) -> Transformation:
     """Lion: θ ← θ - η (sign(β₁m + (1-β₁) g) + λθ); m ← β₂m + (1-β₂) g. A drop-in for `optax.lion`.
 

@@ -18,7 +18,7 @@ from optim_transforms._core.settings import (
     setting,
 )
 from optim_transforms._core.states import GapState
-from optim_transforms._core.types import DType, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import DType, Mask, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Store
 from optim_transforms._engine.optimizer import make_optimizer
@@ -36,7 +36,7 @@ def schedule_free_adamw(
     weight_lr_power: ScalarOrSchedule = 2.0,
     state_dtype: DType | None = None,
     *,
-    mask: Any = None,
+    mask: Mask = None,
 ) -> Transformation:
     """AdamW that averages in place of decaying its rate. A drop-in for Optax's in `optax.contrib`.
 

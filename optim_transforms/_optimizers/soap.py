@@ -14,7 +14,13 @@ from optim_transforms._blocks.stateless import add_decayed_weights, scale_by_rat
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, Setting, Time, setting
 from optim_transforms._core.states import SoapState
-from optim_transforms._core.types import AnyTransformation, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import (
+    AnyTransformation,
+    Mask,
+    Scalar,
+    ScalarOrSchedule,
+    Transformation,
+)
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Shape
 from optim_transforms._numerics import elementwise
@@ -44,7 +50,7 @@ def soap(
     matrices: Routing | None = None,
     layout: str | None = None,
     fallback: AnyTransformation | None = None,
-    mask: Any = None,
+    mask: Mask = None,
 ) -> Transformation:
     """SOAP: Adam in the eigenbases of each matrix's gradients; another optimizer for the rest.
 
@@ -101,7 +107,7 @@ def soap(
 
 
 def _scale_by_soap(
-    found: Routing, b1: Setting, b2: Setting, eps: Setting, every: Any, max_side: int
+    found: Routing, b1: Setting, b2: Setting, eps: Setting, every: int | jax.Array, max_side: int
 ) -> Transformation:
     """Outputs ANBᵀ, where N is Adam's direction for AᵀGB. The first call only finds A and B."""
 

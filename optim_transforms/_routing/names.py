@@ -206,16 +206,16 @@ class Kernels:
         stacked = len(bias) - 1
         rank = len(shape)
         split = len(shape) - len(bias)
-        is_stack = split > 0 and bias == (*shape[:stacked], shape[-1])
-        is_general = split > 0 and stacked > 0 and bias == shape[split:]
-        if is_stack and is_general:
+        fits_stack = split > 0 and bias == (*shape[:stacked], shape[-1])
+        fits_general = split > 0 and stacked > 0 and bias == shape[split:]
+        if fits_stack and fits_general:
             outer = [parts[:depth] for depth in range(len(parts) - 1)]
             wider = any(len(self._scopes[s]) > 2 and self._stack_depth(s) for s in outer)
             named = is_dense(parts) or any(map(is_stack, parts))
             return _after_stack(stacked, rank) if wider or named else None
-        if is_general:
+        if fits_general:
             return Matrix(tuple(range(split)), tuple(range(split, rank)))
-        return _after_stack(stacked, rank) if is_stack else None
+        return _after_stack(stacked, rank) if fits_stack else None
 
     def in_attention(self, parts: Parts) -> bool:
         """Whether this is one of the four kernels of Flax's attention, with an axis of heads."""

@@ -125,7 +125,7 @@ def _alike(
     """The nodes of each class and `key`, if the two states have equally many."""
 
     def classes(root: Stage) -> dict[Hashable, list[Stage]]:
-        found = collections.defaultdict(list)
+        found: dict[Hashable, list[Stage]] = collections.defaultdict(list)
         for node in root.walk():
             found[node.kind, tuple(node.shared), key(node)].append(node)
         return found

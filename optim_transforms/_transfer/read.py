@@ -52,7 +52,7 @@ class SavedRun(NamedTuple):
     discarded: Collection[SavedBuffer] = ()
 
 
-def parse_users_state(argument: str, state: Any, params: PyTree) -> Stage:
+def parse_users_state(argument: str, state: PyTree, params: PyTree) -> Stage:
     """`parse_state` for a state that the user gave."""
     root = state_tree.parse_state(state, params)
     if not any(optax_states.is_named_tuple(node.value) for node in root.walk()):
@@ -101,7 +101,7 @@ def own_steps(old: Stage | None, params: Iterable[str]) -> dict[str, int]:
     return steps
 
 
-def convert_stages(state: Any, params: PyTree, kinds: Collection[str]) -> Any:
+def convert_stages(state: PyTree, params: PyTree, kinds: Collection[str]) -> Any:
     """`state`, with our form of each stage for which the new state's classes, `kinds`, have it."""
     named = paths.named_leaves(params)
     wanted = {
@@ -110,11 +110,11 @@ def convert_stages(state: Any, params: PyTree, kinds: Collection[str]) -> Any:
         if ours.__name__ in kinds and theirs.__name__ not in kinds
     }
 
-    def is_adafactor(node: Any) -> bool:
+    def is_adafactor(node: PyTree) -> bool:
         is_chain = optax.FactoredState in wanted and type(node) is tuple
         return is_chain and any(isinstance(stage, optax.FactoredState) for stage in node)
 
-    def rewrite(node: Any) -> Any:
+    def rewrite(node: PyTree) -> Any:
         if is_adafactor(node):
             return tuple(_momentum(x) if isinstance(x, optax.EmaState) else visit(x) for x in node)
         return wanted[type(node)](node, named) if type(node) in wanted else node

@@ -32,7 +32,7 @@ from optim_transforms._transfer.step_counts import StepCounts
 
 
 def transfer_state(
-    old_state: Any,
+    old_state: PyTree,
     tx: AnyTransformation,
     params: PyTree,
     *,
@@ -307,7 +307,7 @@ def _factor(node: Stage, name: str, changes: dict[Stage, dict[str, Any]]) -> Any
     return math.prod(np.asarray(paths.named_leaves(tree)[name], float) for tree in trees)
 
 
-def _rescaled(gap: Any, old: Any, new: Any) -> Any:
+def _rescaled(gap: Any, old: PyTree, new: PyTree) -> Any:
     """Schedule-free's gap is stored without its group's factor, and the mean x must stay put."""
     if np.all(old == new):
         return gap

@@ -69,7 +69,7 @@ class Average:
         return sharding.like(jnp.array(value, storage.dtype_for(self.buffer, param)), param)
 
 
-def averaged_params(state: Any, params: PyTree) -> PyTree:
+def averaged_params(state: PyTree, params: PyTree) -> PyTree:
     """The moving average that `averaged` keeps, in the parameters' dtypes.
 
     Evaluate or save these, and go on training with `params`. Before the second step they are the

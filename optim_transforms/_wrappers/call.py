@@ -11,7 +11,7 @@ import numpy as np
 from optim_transforms._core import dtypes, freezing, nesting, paths
 from optim_transforms._core.states import GroupedState
 from optim_transforms._core.surroundings import Surroundings
-from optim_transforms._core.types import Arrays, PyTree
+from optim_transforms._core.types import Arrays, Extra, PyTree
 from optim_transforms._engine import half_params, leaves, protocol, sharding
 from optim_transforms._engine.leaves import Aligned, Leaf
 from optim_transforms._inspect import optax_states, state_tree
@@ -207,12 +207,12 @@ def run_core(
     description: Description,
     call: Call,
     group: Group,
-    old: Any,
+    old: PyTree,
     *,
     gradients: Arrays,
     params: PyTree,
     around: Surroundings,
-    extra: dict[str, Any],
+    extra: Extra,
 ) -> tuple[Arrays, Any]:
     """The steps of the group's leaves, and the new state."""
     absent = freezing.placeholders(paths.named_leaves(call.model), group.present)
@@ -224,7 +224,7 @@ def run_core(
         tree = paths.replace_leaves(tree, absent) if absent else tree
         return _unboxed(tree) if description.for_nnx else tree
 
-    def run(gradients: Arrays) -> tuple[PyTree, Any]:
+    def run(gradients: Arrays) -> tuple[PyTree, PyTree]:
         state = _unboxed(old) if description.for_nnx else old
         state = state if missed is None else _moved_on(state, missed)
         # An `update` that is jitted by itself would keep a traced value that it closes over.
@@ -250,8 +250,8 @@ def run_core(
 
 
 def run_foreign(
-    description: Description, updates: PyTree, old: Any, params: PyTree, extra: dict[str, Any]
-) -> tuple[PyTree, Any]:
+    description: Description, updates: PyTree, old: PyTree, params: PyTree, extra: Extra
+) -> tuple[PyTree, PyTree]:
     """`update` of another library, whose gradients need not be shaped like the parameters."""
     if not (description.for_nnx and paths.find(paths.is_box, updates)):
         return description.core.update(updates, old, params, **extra)
@@ -259,13 +259,15 @@ def run_foreign(
     return jax.tree.unflatten(jax.tree.structure((updates, old)), jax.tree.leaves(results))
 
 
-def selected(taken: jax.Array | None, new: Any, old: Any, done: Sequence[jax.Array] = ()) -> Any:
+def selected(
+    taken: jax.Array | None, new: PyTree, old: PyTree, done: Sequence[jax.Array] = ()
+) -> Any:
     """The state `new` if the step is `taken`, or else `old`. Arrays in `done` are so already."""
     if taken is None:
         return new
     ready = set(map(id, done))
 
-    def select(new: Any, old: Any) -> Any:
+    def select(new: PyTree, old: PyTree) -> Any:
         if new is old or id(new) in ready:
             return new
         return jnp.where(taken, new, protocol.cast_like(old, new))
@@ -273,7 +275,7 @@ def selected(taken: jax.Array | None, new: Any, old: Any, done: Sequence[jax.Arr
     return jax.tree.map(select, new, old)
 
 
-def with_old_buffers(sits_out: Arrays, new: Any, old: Any, model: PyTree) -> Any:
+def with_old_buffers(sits_out: Arrays, new: PyTree, old: PyTree, model: PyTree) -> Any:
     """The state `new`, with the buffers of `old` for each leaf whose flag in `sits_out` is true."""
     if not sits_out:
         return new
@@ -298,13 +300,13 @@ def _unboxed(tree: PyTree) -> PyTree:
     return jax.tree.map(paths.unboxed, tree, is_leaf=paths.is_box)
 
 
-def _moved_on(state: Any, steps: Any) -> Any:
+def _moved_on(state: PyTree, steps: Any) -> Any:
     """`state`, with `steps` more on the counts from which Optax reads its schedules."""
 
-    def is_scheduled(node: Any) -> bool:
+    def is_scheduled(node: PyTree) -> bool:
         return type(node).__name__ in optax_states.SCHEDULED
 
-    def move(node: Any) -> Any:
+    def move(node: PyTree) -> Any:
         if not is_scheduled(node):
             return node
         if hasattr(node, "inner_state"):

@@ -49,7 +49,7 @@ class Wrapper(Protocol):
     def settings(self) -> list[Setting]:
         """Its hyperparameters."""
 
-    def init(self, inner_init: Init, params: PyTree) -> Any:
+    def init(self, inner_init: Init, params: PyTree) -> PyTree:
         """Its state, around that of what it wraps."""
 
 
@@ -103,7 +103,7 @@ class Description:
         """Whether both slots are filled, and the state of the first holds that of the second."""
         return outer in self.order and inner in self.order[self.order.index(outer) + 1 :]
 
-    def init(self, params: PyTree) -> Any:
+    def init(self, params: PyTree) -> PyTree:
         """The state, nested as the wrappers are."""
         init: Init = self.core.init
         for slot in reversed(self.order):
@@ -113,7 +113,7 @@ class Description:
                 init = functools.partial(self.wrappers[slot].init, init)
         return init(params)
 
-    def take_apart(self, state: Any) -> "States":
+    def take_apart(self, state: PyTree) -> "States":
         """The state of each wrapper, and that of the optimizer inside."""
         by_slot = {}
         level = [state]
@@ -168,19 +168,19 @@ class States:
     """
 
     by_slot: dict[Slot, list[Any]]
-    cores: list[Any]
+    cores: list[PyTree]
 
     def of(self, slot: Slot) -> Any:
         """The state of a wrapper that has one copy."""
         (state,) = self.by_slot[slot]
         return state
 
-    def replace(self, slot: Slot, copies: list[Any]) -> "States":
+    def replace(self, slot: Slot, copies: list[PyTree]) -> "States":
         """These states, with new ones for one wrapper."""
         return States(self.by_slot | {slot: copies}, self.cores)
 
 
-def _holding(state: Any, inner_states: Iterator[Any]) -> Any:
+def _holding(state: PyTree, inner_states: Iterator[Any]) -> Any:
     """A wrapper's state, with the next of `inner_states` in each place that it has for one."""
     if not isinstance(state, GroupedState):
         return state._replace(inner_state=next(inner_states))
@@ -213,10 +213,10 @@ class Core(NamedTuple):
     holds_ours: bool
     has_optimizer: bool
     is_rigid: bool
-    wrappers: list[Any]
+    wrappers: list[PyTree]
 
     @classmethod
-    def of(cls, states: list[Any]) -> "Core":
+    def of(cls, states: list[PyTree]) -> "Core":
         """The facts that the copies of its state show."""
         stages = list(nesting.stages(states, stop_at=OptimizerState))
         foreign = nesting.foreign_arrays(states, stop_at=OptimizerState)
@@ -241,7 +241,7 @@ class Core(NamedTuple):
         return frozen
 
 
-def optimizer_count(state: Any) -> jax.Array:
+def optimizer_count(state: PyTree) -> jax.Array:
     """The count from which the optimizers in `state` would draw their rounding bits."""
     optimizers = paths.find(lambda node: isinstance(node, OptimizerState), state)
     return functools.reduce(jnp.maximum, [optimizer.count for optimizer in optimizers])
@@ -262,7 +262,7 @@ def refuse_late_groups_around_one_decision(description: Description) -> None:
 
 
 def refuse_hidden_stages(
-    description: Description, core: Core, states: list[Any], starts: Collection[str]
+    description: Description, core: Core, states: list[PyTree], starts: Collection[str]
 ) -> None:
     """Refuses wrappers that cannot be right around a stage which they cannot see into.
 
@@ -299,7 +299,7 @@ def refuse_hidden_stages(
 
 
 def refuse_unused_weight(
-    core: Core, states: list[Any], around: Surroundings, extra: Mapping[str, Any]
+    core: Core, states: list[PyTree], around: Surroundings, extra: Mapping[str, Any]
 ) -> None:
     """Refuses a `weight` that no stage reads, for an accumulator that has none."""
     if extra.get("weight") is None or around.is_weighted or core.holding(WeightedAccumulateState):
@@ -330,11 +330,11 @@ def _judging_gradients(description: Description) -> str | None:
     return "grouped" if description.limits else None
 
 
-def _in_series(states: list[Any]) -> list[Any]:
+def _in_series(states: list[PyTree]) -> list[Any]:
     """The states that act on the whole step, and not on one side of a partition."""
     found = []
 
-    def ends(node: Any) -> bool:
+    def ends(node: PyTree) -> bool:
         found.append(node)
         return isinstance(node, OptimizerState | optax.MaskedState)
 
@@ -342,11 +342,11 @@ def _in_series(states: list[Any]) -> list[Any]:
     return found
 
 
-def _holds(states: list[Any], kind: type | tuple[type, ...]) -> bool:
+def _holds(states: list[PyTree], kind: type | tuple[type, ...]) -> bool:
     return bool(paths.find(lambda node: isinstance(node, kind), states))
 
 
-def _is_all_ours(state: Any) -> bool:
+def _is_all_ours(state: PyTree) -> bool:
     if type(state) in (tuple, list):
         return bool(state) and all(map(_is_all_ours, state))
     if isinstance(state, GroupedState):

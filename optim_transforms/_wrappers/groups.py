@@ -13,7 +13,7 @@ from optim_transforms._core import checks, dtypes, freezing, paths, patterns
 from optim_transforms._core.settings import POSITIVE, Setting, Time, setting
 from optim_transforms._core.states import GroupedState, GroupState
 from optim_transforms._core.surroundings import Surroundings
-from optim_transforms._core.types import Arrays, Init, PyTree
+from optim_transforms._core.types import Arrays, Init, Mask, PyTree
 from optim_transforms._engine import introspection, leaves, masks, protocol
 from optim_transforms._numerics import elementwise
 
@@ -54,7 +54,7 @@ class Groups:
 
     rates: dict[str, Factor]
     frozen: tuple[str, ...]
-    frozen_mask: Any
+    frozen_mask: Mask
     starts: dict[str, int]
     max_norm: Setting | None
 

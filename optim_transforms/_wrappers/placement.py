@@ -12,7 +12,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from optim_transforms._core import checks, paths
-from optim_transforms._core.types import PyTree, Transformation
+from optim_transforms._core.types import Extra, PyTree, Transformation
 from optim_transforms._engine import protocol, sharding
 from optim_transforms._inspect.abstract_state import compile_init
 from optim_transforms._inspect.state_tree import named_arrays
@@ -71,7 +71,7 @@ def _placed(
     ]
     for_updates = {name: each.with_memory_kind("device") for name, each in usual.params.items()}
 
-    def moved(state: Any, shardings: list[Sharding]) -> Any:
+    def moved(state: PyTree, shardings: list[Sharding]) -> Any:
         arrays, structure = jax.tree.flatten(state)
         if list(map(jax.numpy.shape, arrays)) != [array.shape for array in usual.arrays]:
             raise ValueError(
@@ -80,21 +80,23 @@ def _placed(
             )
         return jax.tree.unflatten(structure, map(sharding.put, arrays, shardings))
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> PyTree:
         params = protocol.read_refs(params)
         arrays = named_arrays(params)
         if not arrays:
             return inner.init(params)  # for `optax.tree_map_params`
 
-        def new_state(arrays: dict[str, Any]) -> Any:
+        def new_state(arrays: dict[str, Any]) -> PyTree:
             return moved(inner.init(paths.replace_leaves(params, arrays)), targets)
 
         # Under jit no device ever holds a whole buffer.
         state = moved(jax.jit(new_state, keep_unused=True)(arrays), targets)
         return annotated(state, of_buffers)
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        def step(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        def step(updates: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Any:
             return inner.update(updates, state, params, **extra)
 
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((updates, state)))
@@ -172,7 +174,7 @@ _OVERRULING = ("optimizer_sharding", "sharding_rules")
 def annotated(state: PyTree, shardings: Sequence[Sharding | None]) -> PyTree:
     """`state`, where the box of each array says which of `shardings` it has, if it has one."""
 
-    def annotate(box: Any, sharding: Sharding | None) -> Any:
+    def annotate(box: PyTree, sharding: Sharding | None) -> Any:
         if not isinstance(sharding, NamedSharding):
             return box
         if hasattr(box, "from_metadata"):
@@ -191,7 +193,7 @@ def boxed_like(state: PyTree, owners: Sequence[str | None], gradients: PyTree) -
     nodes = [node for node in nodes if jax.tree.leaves(node)]
     by_name = dict(zip(paths.named_leaves(gradients), nodes, strict=True))
 
-    def rebox(box: Any, owner: str | None) -> Any:
+    def rebox(box: PyTree, owner: str | None) -> Any:
         if owner not in by_name or not paths.is_box(by_name[owner]):
             return box
         return jax.tree.unflatten(jax.tree.structure(by_name[owner]), jax.tree.leaves(box))
@@ -203,7 +205,7 @@ def _map_boxes(function: Callable[[Any, Any], Any], state: PyTree, values: Seque
     """Calls `function` on each box that holds an array. `values` has an entry for each array."""
     remaining = iter(values)
 
-    def visit(node: Any) -> Any:
+    def visit(node: PyTree) -> Any:
         own = [next(remaining) for _ in jax.tree.leaves(node)]
         return function(node, *own) if own and paths.is_box(node) else node
 

@@ -115,7 +115,7 @@ def _in_float32(inner_init: Init, params: PyTree) -> PyTree:
         return inner_init(dtypes.widen_half(params))
 
 
-def _with_info(state: Any, params: PyTree) -> Any:
+def _with_info(state: PyTree, params: PyTree) -> Any:
     return introspection.attach(state, trains=lambda: paths.named_leaves(params).keys())
 
 

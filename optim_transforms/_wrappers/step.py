@@ -11,7 +11,7 @@ from optim_transforms import _xla
 from optim_transforms._core import dtypes, paths, surroundings
 from optim_transforms._core.settings import Time
 from optim_transforms._core.states import GroupedState, GuardedState
-from optim_transforms._core.types import Arrays, PyTree, Scalar
+from optim_transforms._core.types import Arrays, Extra, PyTree, Scalar
 from optim_transforms._engine import half_params, leaves, masks
 from optim_transforms._wrappers import groups
 from optim_transforms._wrappers.accumulation import Batch
@@ -31,8 +31,8 @@ from optim_transforms._wrappers.rounding import Compensation
 
 
 def update(
-    description: Description, updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
-) -> tuple[PyTree, Any]:
+    description: Description, updates: PyTree, state: PyTree, params: PyTree, extra: Extra
+) -> tuple[PyTree, PyTree]:
     """Lines the call up, and takes a step now or, with an accumulator, when one is due."""
     refuse_late_groups_around_one_decision(description)
     states = description.with_real_steps(description.take_apart(state))
@@ -63,7 +63,7 @@ def step(
     scale: jax.Array | None,
     loss: Loss | None,
     sits_out: Arrays,
-    extra: dict[str, Any],
+    extra: Extra,
 ) -> tuple[Arrays, States]:
     """One real step: its updates by path, and the new states.
 
@@ -194,7 +194,7 @@ def _move(
     params: PyTree,
     taken: jax.Array | None,
     sits_out: Arrays,
-    extra: dict[str, Any],
+    extra: Extra,
 ) -> _Moved:
     """Runs the optimizer inside, once for each group."""
     outside = masks.with_dtypes_of(call.params, surroundings.current(extra))
@@ -242,8 +242,8 @@ def _move(
 
 
 def _without_reading_gradients(
-    description: Description, updates: PyTree, states: States, params: PyTree, extra: dict[str, Any]
-) -> tuple[PyTree, Any]:
+    description: Description, updates: PyTree, states: States, params: PyTree, extra: Extra
+) -> tuple[PyTree, PyTree]:
     """At most an average, around an optimizer such as Optax's `dpsgd` or `lookahead`."""
     outputs, new = run_foreign(description, updates, states.cores[0], params, extra)
     if description.average:
@@ -262,7 +262,7 @@ def _accumulated(
     states: States,
     scale: jax.Array | None,
     loss: Loss | None,
-    extra: dict[str, Any],
+    extra: Extra,
 ) -> tuple[Arrays, States]:
     """Adds the gradients to the sums, and takes `step` on their mean if it is due."""
     accumulation = description.accumulation
@@ -296,7 +296,7 @@ def _accumulated(
     return updates, new.replace("accumulation", [state])
 
 
-def _arguments_of_batch(call: Call, batch: Batch, extra: dict[str, Any]) -> dict[str, Any]:
+def _arguments_of_batch(call: Call, batch: Batch, extra: Extra) -> dict[str, Any]:
     """The extra arguments of the last micro-batch, as they hold for the whole batch."""
     extra = dict(extra)
     if batch.loss and call.core.holding(GuardedState) and {"value", "loss"} & extra.keys():
@@ -312,9 +312,7 @@ def _arguments_of_batch(call: Call, batch: Batch, extra: dict[str, Any]) -> dict
     return around.added_to(extra) if call.core.holds_ours else extra
 
 
-def _has_started(
-    description: Description, call: Call, states: States, extra: dict[str, Any]
-) -> Arrays:
+def _has_started(description: Description, call: Call, states: States, extra: Extra) -> Arrays:
     """For each late leaf, of this `grouped` or of one directly inside, whether it moves now."""
     starts = description.starts(call.model)
     if not starts:

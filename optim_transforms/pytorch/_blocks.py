@@ -19,7 +19,7 @@ from optim_transforms._core.settings import (
     setting,
 )
 from optim_transforms._core.states import MomentumState
-from optim_transforms._core.types import PyTree, Scalar, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import Extra, PyTree, Scalar, ScalarOrSchedule, Transformation
 from optim_transforms._engine import introspection, leaves, protocol
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Store
@@ -90,7 +90,9 @@ def split_betas(betas: Any) -> tuple[Setting, Setting]:
 def componentwise(tx: Transformation) -> Transformation:
     """Runs `tx` on the real and imaginary parts of complex leaves, as separate numbers."""
 
-    def update(updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]) -> Any:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, PyTree]:
         pairs, state = tx.update(
             leaves.split_complex(updates), state, leaves.split_complex(params), **extra
         )
@@ -102,7 +104,7 @@ def componentwise(tx: Transformation) -> Transformation:
 def labelled(kind: str, tx: Transformation) -> Transformation:
     """`tx`, which tells `import_state` what kind it is: Adam and NAdam keep the same buffers."""
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> PyTree:
         return introspection.attach(
             tx.init(params), imitates=dict.fromkeys(paths.named_leaves(params), kind)
         )

@@ -169,7 +169,7 @@ _SWITCHES = {"max_exp_avg_sq": "amsgrad", "grad_avg": "centered", "momentum_buff
 def export_state(
     tx: AnyTransformation,
     params: PyTree,
-    state: Any,
+    state: PyTree,
     names: Sequence[str],
     convert: Callable[[PyTree], Mapping[str, Any]],
     param_groups: Sequence[Mapping[str, Any]],

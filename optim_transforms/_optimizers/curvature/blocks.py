@@ -10,7 +10,7 @@ import optax
 from optim_transforms._core import checks, dtypes
 from optim_transforms._core.settings import Setting, Time, cast
 from optim_transforms._core.states import AdaptiveCurvatureState, CurvatureState
-from optim_transforms._core.types import PyTree, Transformation
+from optim_transforms._core.types import Extra, PyTree, Transformation
 from optim_transforms._engine import leaves, protocol
 from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.elementwise import divide
@@ -36,7 +36,7 @@ def scale_by_inverse_curvature(method: Method, **settings: Setting) -> Transform
         )
 
     def update(
-        updates: PyTree, state: CurvatureState, params: PyTree, extra: dict[str, Any]
+        updates: PyTree, state: CurvatureState, params: PyTree, extra: Extra
     ) -> tuple[PyTree, CurvatureState]:
         checks.state(state, CurvatureState)
         saved = {} if state.direction is None else {"direction": state.direction}
@@ -151,7 +151,7 @@ def levenberg_marquardt(
         )
 
     def update(
-        updates: PyTree, state: AdaptiveCurvatureState, params: PyTree, extra: dict[str, Any]
+        updates: PyTree, state: AdaptiveCurvatureState, params: PyTree, extra: Extra
     ) -> tuple[PyTree, AdaptiveCurvatureState]:
         checks.state(state, AdaptiveCurvatureState)
         here = System(method, updates, params, extra, {})
@@ -278,7 +278,7 @@ def _corrected(
             here.at(method.function)(optax.tree.add(here.point, step)), here.space.dtype
         )
 
-    def advance(_: Any, carry: Any) -> Any:
+    def advance(_: jax.Array, carry: Any) -> Any:
         def correct() -> Any:
             _, step, residuals, loss = carry
             step = optax.tree.sub(

@@ -11,7 +11,7 @@ import optax
 from jax.custom_derivatives import SymbolicZero
 
 from optim_transforms._core import checks, dtypes, paths
-from optim_transforms._core.types import PyTree
+from optim_transforms._core.types import Batch, PyTree
 from optim_transforms._engine import protocol
 from optim_transforms._optimizers.curvature import fit_search, operators, vectors
 from optim_transforms._optimizers.curvature.fit_problem import Problem
@@ -41,7 +41,7 @@ class Fit(NamedTuple):
 def least_squares(
     residuals: Model,
     params: PyTree,
-    batch: Any = None,
+    batch: Batch = None,
     *,
     bounds: tuple[Any, Any] | None = None,
     max_steps: int = 1000,

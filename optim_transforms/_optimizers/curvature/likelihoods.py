@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from optim_transforms._engine import sharding
 from optim_transforms._optimizers.curvature import solvers, vectors
@@ -27,7 +28,7 @@ class Metric(NamedTuple):
     factor_times: Callable[[Any], Any]
 
 
-def metric(likelihood: Likelihood, outputs: Vector, structure: Any) -> Metric:
+def metric(likelihood: Likelihood, outputs: Vector, structure: PyTreeDef) -> Metric:
     """The metric at `outputs`, which are the leaves of a tree with that `structure`."""
     if callable(likelihood) and len(outputs) > 1:
         return _from_joint_kl(lambda *sides: likelihood(*map(structure.unflatten, sides)), outputs)

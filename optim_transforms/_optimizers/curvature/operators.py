@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optim_transforms._core import dtypes
-from optim_transforms._core.types import DType, PyTree, Scalar
+from optim_transforms._core.types import Batch, DType, PyTree, Scalar
 from optim_transforms._engine import leaves
 from optim_transforms._optimizers.curvature import likelihoods, solvers, vectors
 from optim_transforms._optimizers.curvature.jacobian import Linear, formed, linearize
@@ -119,10 +119,10 @@ def as_residuals(values: PyTree, dtype: DType) -> Vector:
     return [jnp.asarray(array, dtype) for array in leaves.split_complex(arrays)]
 
 
-def half_squares(residuals: Callable[[PyTree, Any], Any]) -> Callable[[PyTree, Any], jax.Array]:
+def half_squares(residuals: Callable[[PyTree, Batch], Any]) -> Callable[[PyTree, Batch], jax.Array]:
     """The loss ½‖r‖²."""
 
-    def loss(params: PyTree, batch: Any) -> jax.Array:
+    def loss(params: PyTree, batch: Batch) -> jax.Array:
         values = as_residuals(residuals(params, batch), dtypes.scalar_dtype(params))
         return vectors.dot(values, values) / 2
 
@@ -154,7 +154,7 @@ def gram(linear: Linear, metric: likelihoods.Metric = _IDENTITY) -> Curvature:
 
 
 def pick_solver(
-    name: str, curvature: Curvature, point: Vector, damping: Scalar, max_iterations: Any
+    name: str, curvature: Curvature, point: Vector, damping: Scalar, max_iterations: int | jax.Array
 ) -> solvers.Solver:
     """The solver called `name`, if the problem's size allows it."""
     size = optax.tree.size(point)

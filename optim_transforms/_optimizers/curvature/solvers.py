@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +131,10 @@ class _Iterate(NamedTuple):
 
 
 def conjugate_gradient(
-    product: Product, g: Vector, max_iterations: Any, precondition: Product = lambda r: r
+    product: Product,
+    g: Vector,
+    max_iterations: int | jax.Array,
+    precondition: Product = lambda r: r,
 ) -> tuple[Vector, jax.Array]:
     """Iterates until the residual is at rounding level, or the curvature is not positive."""
     last = _iterate(product, g, max_iterations, precondition)
@@ -143,7 +146,9 @@ def least_curved(product: Product, probe: Vector, max_iterations: int) -> Vector
     return _iterate(product, probe, max_iterations, lambda r: r).search
 
 
-def _iterate(product: Product, g: Vector, max_iterations: Any, precondition: Product) -> _Iterate:
+def _iterate(
+    product: Product, g: Vector, max_iterations: int | jax.Array, precondition: Product
+) -> _Iterate:
     length = vectors.dot(g, g)
     eps = float(jnp.finfo(length.dtype).eps)
 
@@ -186,7 +191,7 @@ def _iterate(product: Product, g: Vector, max_iterations: Any, precondition: Pro
 def sample_space(
     product: Product,
     like: Vector,
-    max_iterations: Any,
+    max_iterations: int | jax.Array,
     combine_rows: Callable[[jax.Array], Vector],
     count: int,
     damping: Scalar,

@@ -9,7 +9,7 @@ import optax
 
 from optim_transforms._core import checks, dtypes, freezing, paths
 from optim_transforms._core.settings import Setting
-from optim_transforms._core.types import PyTree, Scalar, Transformation
+from optim_transforms._core.types import Batch, PyTree, Scalar, Transformation
 from optim_transforms._engine import leaves, protocol, sharding
 from optim_transforms._optimizers.curvature import operators, solvers
 from optim_transforms._optimizers.curvature.vectors import Vector
@@ -40,7 +40,7 @@ class Subspace:
         return paths.replace_leaves(tree, {name: restore(name, array) for name, array in pairs})
 
 
-Model = Callable[[PyTree, Any], Any]
+Model = Callable[[PyTree, Batch], Any]
 
 
 class Method(NamedTuple):
@@ -49,7 +49,7 @@ class Method(NamedTuple):
     function: Model
     curvature_of: Callable[..., operators.Curvature]
     solver: str
-    max_iterations: Any
+    max_iterations: int | jax.Array
 
 
 class System:
@@ -99,14 +99,14 @@ class System:
 
 def transformation(
     method: Method,
-    init: Callable[[PyTree], Any],
+    init: Callable[[PyTree], PyTree],
     update: Callable[..., Any],
     settings: Iterable[Setting],
 ) -> Transformation:
     """`protocol.transformation`, with every product in full precision, the model's own included."""
     checks.integer("max_iterations", method.max_iterations, least=1, traceable=True)
 
-    def checked_init(params: PyTree) -> Any:
+    def checked_init(params: PyTree) -> PyTree:
         _refuse_hidden(params)
         return init(params)
 

@@ -15,7 +15,14 @@ from optim_transforms._core import checks, paths
 from optim_transforms._core.matrix import Matrix
 from optim_transforms._core.settings import Setting, Time, cast, number
 from optim_transforms._core.states import SecondMomentState, StepState
-from optim_transforms._core.types import AnyTransformation, DType, PyTree, Scalar, Transformation
+from optim_transforms._core.types import (
+    AnyTransformation,
+    DType,
+    Extra,
+    PyTree,
+    Scalar,
+    Transformation,
+)
 from optim_transforms._engine import introspection, leaves, protocol, sharding
 from optim_transforms._engine.block import build
 from optim_transforms._engine.declaration import Buffer, Declaration, Shape, Store
@@ -74,7 +81,7 @@ def orthogonalize_routed(
         return introspection.attach(state, routing=find.in_init(params))
 
     def update(
-        updates: PyTree, state: StepState, params: PyTree, extra: dict[str, Any]
+        updates: PyTree, state: StepState, params: PyTree, extra: Extra
     ) -> tuple[PyTree, StepState]:
         checks.state(state, StepState)
         aligned = leaves.align(updates, params)
@@ -97,7 +104,7 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 }
 
 
-def checked_scaling(scaling: Any) -> Callable[[int, int], Scalar]:
+def checked_scaling(scaling: str | Callable[[int, int], float]) -> Callable[[int, int], Scalar]:
     """The function that a user's `scaling` is or names."""
     if not callable(scaling):
         checks.choice("scaling", scaling, SCALINGS)
@@ -105,7 +112,7 @@ def checked_scaling(scaling: Any) -> Callable[[int, int], Scalar]:
     return lambda *sides: number(f"scaling{sides}", scaling(*sides))
 
 
-def scale_by_shape(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
+def scale_by_shape(found: Routing, factor: Callable[[int, int], Scalar]) -> Transformation:
     """Multiplies each matrix by `factor(inputs, outputs)`."""
 
     def scale(x: jax.Array, matrix: Matrix) -> jax.Array:
@@ -114,7 +121,7 @@ def scale_by_shape(found: Routing, factor: Callable[[int, int], Any]) -> Transfo
     return build(Declaration(scale, routing=Finder.of(found), scaling=factor))
 
 
-def scale_to_rms(found: Routing, factor: Callable[[int, int], Any]) -> Transformation:
+def scale_to_rms(found: Routing, factor: Callable[[int, int], Scalar]) -> Transformation:
     """Scales each matrix to the RMS that an orthogonal one has after `scale_by_shape`."""
 
     def rms(inputs: int, outputs: int) -> Scalar:
@@ -159,7 +166,7 @@ def second_moment_by_neuron(found: Routing, decay: Setting) -> Transformation:
     )
 
 
-def _scaled(x: jax.Array, matrix: Matrix, factor: Callable[[int, int], Any]) -> jax.Array:
+def _scaled(x: jax.Array, matrix: Matrix, factor: Callable[[int, int], Scalar]) -> jax.Array:
     if not x.size:
         return x
     if not axes.is_uneven(matrix):
@@ -185,7 +192,9 @@ def chain_holding_idle(
     second = optax.chain(*rest)
     cut = len(direction)
 
-    def update(gradients: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+    def update(
+        gradients: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         steps, before = first.update(gradients, state[:cut], params, **extra)
         hold = leaves.traced_once_per_shape(_held, static_argnums=2)
         own = paths.named_leaves(steps)

@@ -12,7 +12,13 @@ from optim_transforms._blocks.route import checked_fallback, matrix_optimizer
 from optim_transforms._blocks.stateless import add_decayed_weights, scale_by_rate, scale_by_sign
 from optim_transforms._core import checks
 from optim_transforms._core.settings import DECAY, setting
-from optim_transforms._core.types import AnyTransformation, DType, ScalarOrSchedule, Transformation
+from optim_transforms._core.types import (
+    AnyTransformation,
+    DType,
+    Mask,
+    ScalarOrSchedule,
+    Transformation,
+)
 from optim_transforms._optimizers.adam import default_fallback, scale_by_adam
 from optim_transforms._optimizers.muon.blocks import (
     chain_holding_idle,
@@ -41,7 +47,7 @@ def muon(
     layout: str | None = None,
     matmul_dtype: DType | None = None,
     hold_idle: bool = True,
-    mask: Any = None,
+    mask: Mask = None,
 ) -> Transformation:
     """Muon: momentum, orthogonalized, for the hidden matrices; another optimizer for the rest.
 
@@ -113,7 +119,7 @@ def adamuon(
     matmul_dtype: DType | None = None,
     hold_idle: bool = True,
     scaling: str | Callable[[int, int], float] = "match_adamw",
-    mask: Any = None,
+    mask: Mask = None,
 ) -> Transformation:
     """AdaMuon: `muon` with a second moment for each entry of the orthogonalized update.
 
@@ -184,7 +190,7 @@ def normuon(
     matmul_dtype: DType | None = None,
     hold_idle: bool = True,
     scaling: str | Callable[[int, int], float] = "match_adamw",
-    mask: Any = None,
+    mask: Mask = None,
 ) -> Transformation:
     """NorMuon: `muon` with one second moment for each output neuron, at almost no extra memory.
 
@@ -245,7 +251,7 @@ def _muon_family(
     after: Callable[[Routing], Sequence[AnyTransformation]],
     *,
     decay_for: Callable[[Any], Transformation],
-    mask: Any,
+    mask: Mask,
     coefficients: Any,
     matmul_dtype: DType | None,
     hold_idle: bool,
