@@ -1,7 +1,6 @@
 """Schedules for the learning rate and for the momentum."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +62,7 @@ def warmup_stable_decay(
         ramp = jnp.clip(done / jnp.where(length > 0, length, 1), 0, 1)
         return jnp.where(length > 0, ramp, done > 0)
 
-    def schedule(step: Any) -> jax.Array:
+    def schedule(step: jax.typing.ArrayLike) -> jax.Array:
         with jax.numpy_dtype_promotion("standard"):
             # Steps are subtracted as they are given, since float32 cannot count beyond 2**24.
             is_unsigned = jnp.issubdtype(jnp.result_type(step), jnp.unsignedinteger)
@@ -110,7 +109,7 @@ def momentum_at_constant_friction(
         setting("reference_rate", reference_rate, POSITIVE),
     )
 
-    def schedule(step: Any) -> jax.Array:
+    def schedule(step: jax.typing.ArrayLike) -> jax.Array:
         rate, decay, reference = (cast(value(Time(step)), float) for value in settings)
         return jnp.clip(1 - (1 - decay) * elementwise.root(jnp.asarray(rate / reference)), 0, 1)
 

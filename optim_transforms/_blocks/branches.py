@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -129,7 +128,7 @@ def _floored(squares: PyTree, names: Collection[str]) -> PyTree:
     return paths.replace_leaves(squares, floored)
 
 
-def _narrow_buffers(state: PyTree, aligned: leaves.Aligned) -> dict[str, list[Any]]:
+def _narrow_buffers(state: PyTree, aligned: leaves.Aligned) -> dict[str, list[PyTree]]:
     """A branch's buffers for each leaf that has one in int8, or in less than its float64."""
     wide = {x.name for x in aligned.leaves if x.update is not None and dtypes.is_double(x.update)}
     if not wide and not is_coded(state):
@@ -168,17 +167,17 @@ def _quotient(n: jax.Array, d: jax.Array, eps: Scalar, eps_root: Scalar) -> jax.
     return elementwise.divide(n, elementwise.root(jnp.real(d) + eps_root) + eps)
 
 
-def _init(branches: Sequence[AnyTransformation], params: PyTree) -> tuple[Any, ...]:
+def _init(branches: Sequence[AnyTransformation], params: PyTree) -> tuple[PyTree, ...]:
     return optimizer.chain_in_float32(*branches).init(params)
 
 
 def _update(
     branches: Sequence[AnyTransformation],
     inputs: Sequence[PyTree],
-    states: Sequence[Any],
+    states: Sequence[PyTree],
     params: PyTree,
     extra: Extra,
-) -> tuple[list[PyTree], tuple[Any, ...]]:
+) -> tuple[list[PyTree], tuple[PyTree, ...]]:
     results = [
         optimizer.in_float32(branch).update(updates, state, params, **extra)
         for branch, updates, state in zip(branches, inputs, states, strict=True)
@@ -187,7 +186,7 @@ def _update(
 
 
 def _merge(merge: Callable[..., jax.Array], outputs: Sequence[PyTree], **values: Scalar) -> PyTree:
-    def merge_leaf(*arrays: Any) -> jax.Array:
+    def merge_leaf(*arrays: jax.Array) -> jax.Array:
         precision = dtypes.scalar_dtype(arrays)
         wide = (dtypes.as_array(x, dtypes.wider(x.dtype, precision)) for x in arrays)
         return leaves.apply(merge, *wide, **values)

@@ -85,7 +85,7 @@ def matrix_optimizer(
     on_matrices: Callable[[Routing, Transformation], AnyTransformation],
     fallback: AnyTransformation,
     *,
-    decay_for: Callable[[Any], Transformation],
+    decay_for: Callable[[Mask], Transformation],
     mask: Mask,
     matrices: Routing | None,
     layout: str | None,

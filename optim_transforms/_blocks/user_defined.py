@@ -9,7 +9,7 @@ import jax
 from optim_transforms._core import checks
 from optim_transforms._core.settings import FINITE, setting
 from optim_transforms._core.states import BlockState
-from optim_transforms._core.types import ScalarOrSchedule, Transformation
+from optim_transforms._core.types import PyTree, ScalarOrSchedule, Transformation
 from optim_transforms._engine.block import GIVEN, build
 from optim_transforms._engine.declaration import Buffer, Declaration
 from optim_transforms._engine.rule import keywords
@@ -100,7 +100,7 @@ def matrixwise(
     return _declare(rule, buffers, settings, seed=seed, per_matrix=True, routing=routing)
 
 
-def _declare(rule: Any, buffers: Any, settings: Any, **more: Any) -> Transformation:
+def _declare(rule: Any, buffers: PyTree, settings: Any, **more: Any) -> Transformation:
     checks.function("rule", rule, "of the update")
     more["seed"] = checks.seed(more["seed"])
     buffers = _named("buffers", buffers)

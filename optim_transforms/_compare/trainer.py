@@ -239,7 +239,7 @@ def _schedule_free_mean(state: optax.contrib.ScheduleFreeState, params: PyTree) 
     return paths.replace_leaves(params, means)
 
 
-def _find(kinds: type | UnionType | tuple[type, ...], state: optax.OptState) -> list[Any]:
+def _find(kinds: type | UnionType | tuple[type, ...], state: optax.OptState) -> list[PyTree]:
     return paths.find(lambda node: isinstance(node, kinds), state)
 
 

@@ -43,7 +43,7 @@ def hidden_leaves(tree: PyTree) -> dict[str, tuple[int, ...] | None]:
 def whole_model(tree: PyTree) -> PyTree:
     """`tree` as the whole model: each hidden leaf becomes a `jax.ShapeDtypeStruct`."""
 
-    def shown(node: PyTree) -> Any:
+    def shown(node: PyTree) -> PyTree:
         if not _is_hidden(node):
             return node
         return jax.ShapeDtypeStruct(node.shape, "float32" if node.is_floating else "int32")
@@ -51,7 +51,7 @@ def whole_model(tree: PyTree) -> PyTree:
     return jax.tree.map(shown, tree, is_leaf=is_masked)
 
 
-def to_stored(state: PyTree) -> Any:
+def to_stored(state: PyTree) -> PyTree:
     """`state` with a plain `MaskedNode` for each hidden leaf, since loaders know only that."""
     return jax.tree.map(
         lambda x: optax.MaskedNode() if _is_hidden(x) else x, state, is_leaf=_is_hidden

@@ -27,7 +27,7 @@ def accumulates(state: PyTree) -> bool:
     return isinstance(state, (*ACCUMULATORS, optax.MultiStepsState))
 
 
-def stages(state: PyTree, stop_at: type | tuple[type, ...] = ()) -> Iterator[Any]:
+def stages(state: PyTree, stop_at: type | tuple[type, ...] = ()) -> Iterator[PyTree]:
     """Our states in `state`, outermost first, without those inside one of the kind `stop_at`."""
     for node in paths.find(states.roles_of, state):
         yield node
@@ -44,6 +44,6 @@ def foreign_arrays(state: PyTree, stop_at: type | tuple[type, ...] = ()) -> Iter
             yield from foreign_arrays(_inside(node), stop_at)
 
 
-def _inside(state: PyTree) -> list[Any]:
+def _inside(state: PyTree) -> list[PyTree]:
     fields = states.roles_of(state).items()
     return [getattr(state, field) for field, role in fields if role is states.Role.INNER]

@@ -96,7 +96,7 @@ def children(node: PyTree) -> tuple[list[tuple[str, PyTree]], PyTreeDef]:
     return [(name_of(path), child) for path, child in entries], structure
 
 
-def find(wanted: Callable[[Any], Any], tree: PyTree, *, nested: bool = False) -> list[Any]:
+def find(wanted: Callable[[Any], Any], tree: PyTree, *, nested: bool = False) -> list[PyTree]:
     """The containers and leaves that `wanted` picks, in order. With `nested`, those inside too."""
     found = []
 
@@ -121,7 +121,7 @@ def is_empty_box(node: PyTree) -> bool:
     return is_box(node) and not jax.tree.leaves(node)
 
 
-def unboxed(node: PyTree) -> Any:
+def unboxed(node: PyTree) -> PyTree:
     """The content of a Flax box. Anything else is returned as it is."""
     if not is_box(node):
         return node

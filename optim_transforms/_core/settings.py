@@ -130,7 +130,7 @@ def cast(value: Scalar, dtype: DType) -> Scalar:
     return dtypes.as_array(value, dtypes.real(jax.dtypes.canonicalize_dtype(dtype)))
 
 
-def _scalar(name: str, value: Any, domain: Domain) -> Scalar:
+def _scalar(name: str, value: object, domain: Domain) -> Scalar:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return float(value)
     if not isinstance(value, jax.Array | np.ndarray | np.generic) or value.dtype == bool:

@@ -36,7 +36,7 @@ def refuse_float8(update: Callable[[dict[str, Any]], PyTree], gradients: dict[st
     One whose `update` ignores its gradient, as under `optax.set_to_zero`, does not train.
     """
 
-    def their_updates(gradients: dict[str, Any]) -> list[Any]:
+    def their_updates(gradients: dict[str, Any]) -> list[PyTree]:
         return list(map(paths.named_leaves(update(gradients)).get, gradients))
 
     if not gradients:

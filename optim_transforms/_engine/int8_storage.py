@@ -1,7 +1,6 @@
 """Keeps a buffer as `Quantized`: cuts it into blocks, on whatever devices it lies."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ def read(stored: Quantized) -> jax.Array:
     return int8_codec.decode(codes, _for_each(jax.lax.stop_gradient(scales), codes))
 
 
-def write(value: jax.Array, old: Quantized, *counters: Any) -> Quantized:
+def write(value: jax.Array, old: Quantized, *counters: int | jax.Array) -> Quantized:
     """`value`, coded and sharded as `old`. A hash of `counters` rounds it."""
     (codes, scales), structure = jax.tree.flatten(old)
     value = jax.lax.stop_gradient(value).astype(jnp.float32)

@@ -151,7 +151,7 @@ def _working_update(name: str, gradient: Any, param: Any, witness: Any) -> jax.A
     return dtypes.as_array(gradient, dtypes.working_dtype(gradient, witness))
 
 
-def shape_of(buffer: Any) -> Any:
+def shape_of(buffer: PyTree) -> Any:
     """The shape of a buffer, a list of them if it is in pieces, or `None` if there is none."""
     if isinstance(buffer, Quantized):
         codes, scales = map(jnp.shape, jax.tree.leaves(buffer))
@@ -199,7 +199,7 @@ def broadcast_nones(aligned: Aligned, updates: Sequence[Any] | None = None) -> P
     leaf. `updates` replaces the leaves' own.
     """
 
-    def of_leaf(leaf: Leaf, update: Any) -> Any:
+    def of_leaf(leaf: Leaf, update: Any) -> PyTree:
         if update is not None:
             return update
         if not aligned.has_params:
@@ -246,7 +246,7 @@ def output_dtype(leaf: Leaf, otherwise: DType = jnp.float32) -> np.dtype:
     return dtypes.wider(*given) if given else jnp.dtype(otherwise)
 
 
-def check_trains(name: str, buffer: Any, params: Mapping[str, Any]) -> None:
+def check_trains(name: str, buffer: PyTree, params: Mapping[str, Any]) -> None:
     """Refuses parameters that lack the leaf of a buffer, or have it in another shape."""
     if name not in params or jnp.shape(params[name]) != shape_of(buffer):
         raise ValueError(
@@ -311,7 +311,7 @@ def split_complex(tree: PyTree) -> PyTree:
 def join_complex(pairs: PyTree, original: PyTree) -> PyTree:
     """Undoes `split_complex(original)`, keeping each `None` of `pairs`."""
 
-    def join_leaf(pair: Any, like: Any) -> Any:
+    def join_leaf(pair: Any, like: Any) -> PyTree:
         if pair is None or not is_complex(like):
             return pair
         return jax.lax.complex(pair[..., 0], pair[..., 1])

@@ -201,7 +201,7 @@ def _counters(state: PyTree) -> list[jax.Array]:
     return counters
 
 
-def _holds_buffers(stage: Any) -> bool:
+def _holds_buffers(stage: PyTree) -> bool:
     fields = [
         field for field, role in states.roles_of(stage).items() if role is states.Role.BUFFERS
     ]
@@ -215,7 +215,7 @@ def _refuse_second_minus_sign(trial: Trial, state: OptimizerState, tree: PyTree)
         raise ValueError(f"One of the blocks holds {_ASCENDS}")
 
 
-def _refuse_optimizers(argument: str, states: tuple[Any, ...]) -> None:
+def _refuse_optimizers(argument: str, states: tuple[PyTree, ...]) -> None:
     for index, state in enumerate(states):
         if isinstance(state, OptimizerState):
             raise ValueError(f"{argument}[{index}] is {_ASCENDS}")

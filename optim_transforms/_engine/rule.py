@@ -93,16 +93,21 @@ class Rule:
         output, *buffers = jax.tree.unflatten(structure, results)
         return output, dict(zip(names, buffers, strict=True))
 
-    def _in_passes(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
+    def _in_passes(self, inputs: Inputs, matrix: Matrix | None) -> tuple[jax.Array, Arrays]:
         """Runs the rule. With int8 buffers, a first pass writes them and a second does the rest.
 
         Blocks of codes run across a leaf's matrices, so the rule itself gets and gives plain
         arrays. XLA drops whatever each pass does not need.
         """
-        run = self._each_piece if matrix and self.block.per_matrix else self._call
+
+        def run(inputs: Inputs) -> tuple[jax.Array, Arrays]:
+            if matrix and self.block.per_matrix:
+                return self._each_piece(inputs, matrix)
+            return self._call(inputs, matrix)
+
         coded = {n: x for n, x in inputs.buffers.items() if storage.is_coded(x)}
         if not coded:
-            return run(inputs, matrix)
+            return run(inputs)
 
         # These squares may divide a coded buffer.
         exact = [
@@ -121,25 +126,25 @@ class Rule:
             buffers = inputs.buffers | read(inputs.buffers)
             return inputs._replace(buffers=buffers, already_stored=stored)
 
-        def write(name: str, old: PyTree, value: jax.Array) -> Any:
+        def write(name: str, old: PyTree, value: jax.Array) -> PyTree:
             return storage.write(value, old, inputs.seeds[name], self.step)
 
-        _, new = run(plain({}), matrix)
+        _, new = run(plain({}))
         written = {
             n: storage.map_arrays(functools.partial(write, n), x, new[n]) for n, x in coded.items()
         }
         written = _xla.fusion_barrier(self._unless_skipped(written, coded), self.step)
-        output, new = run(plain(read(new | written)), matrix)
+        output, new = run(plain(read(new | written)))
         # The rule took these for the old values with their floor.
         unfloored = {name: self._unless_skipped(new[name], inputs.buffers[name]) for name in exact}
         return output, new | unfloored | written
 
-    def _unless_skipped(self, new: PyTree, old: PyTree) -> Any:
+    def _unless_skipped(self, new: PyTree, old: PyTree) -> PyTree:
         if self.taken is None:
             return new
         return jax.tree.map(functools.partial(jnp.where, self.taken), new, old)
 
-    def _each_piece(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
+    def _each_piece(self, inputs: Inputs, matrix: Matrix) -> tuple[jax.Array, Arrays]:
         if not axes.is_uneven(matrix):
             return self._each_matrix(inputs, matrix)
         shape = inputs.update.shape
@@ -170,7 +175,7 @@ class Rule:
         joined = {n: x if n in apart else axes.join(x, matrix, shape) for n, x in parts.items()}
         return axes.join(outputs, matrix, shape), joined
 
-    def _each_matrix(self, inputs: Inputs, matrix: Any) -> tuple[jax.Array, Arrays]:
+    def _each_matrix(self, inputs: Inputs, matrix: Matrix) -> tuple[jax.Array, Arrays]:
         shape = inputs.update.shape
         batch = axes.batch_shape(matrix, shape)
 
@@ -198,7 +203,9 @@ class Rule:
         )
         return join(output), convert(join, new)
 
-    def _call(self, inputs: Inputs, matrix: Matrix | None, *index: Any) -> tuple[jax.Array, Arrays]:
+    def _call(
+        self, inputs: Inputs, matrix: Matrix | None, *index: jax.Array
+    ) -> tuple[jax.Array, Arrays]:
         block = self.block
         old = inputs.buffers
         working = dtypes.working_dtype(inputs.update, *old.values())

@@ -28,7 +28,7 @@ def mesh_of(tree: PyTree) -> AbstractMesh | None:
 def summed(tree: PyTree) -> PyTree:
     """`tree` in plain shardings: an `unreduced` gradient, a part on each device, is added up."""
 
-    def is_marked(leaf: Any) -> bool:
+    def is_marked(leaf: object) -> bool:
         spec = jax.typeof(leaf).sharding.spec if isinstance(leaf, jax.Array) else None
         return spec is not None and bool(spec.unreduced or spec.reduced)
 
@@ -45,7 +45,7 @@ def summed(tree: PyTree) -> PyTree:
 def on_device(tree: PyTree) -> PyTree:
     """`tree`, with its traced arrays out of host memory, where nothing can be computed."""
 
-    def is_on_host(leaf: Any) -> bool:
+    def is_on_host(leaf: object) -> bool:
         is_traced = isinstance(leaf, jax.core.Tracer)
         return is_traced and jax.typeof(leaf).memory_space == jax.memory.Space.Host
 

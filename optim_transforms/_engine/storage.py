@@ -53,14 +53,14 @@ def shared_axes(
     return {axis: axis for axis, (own, other) in enumerate(pairs) if own == other}
 
 
-def create(block: Declaration, name: str, param: Any, matrix: Any) -> Any:
+def create(block: Declaration, name: str, param: Any, matrix: Any) -> PyTree:
     """A parameter's new buffer, on that parameter's devices."""
     if not dtypes.is_floating(param):
         return None
     buffer = block.buffers[name]
     leaf = jnp.shape(param)
 
-    def array(matrix_here: Matrix | None, leaf_here: Shape) -> Any:
+    def array(matrix_here: Matrix | None, leaf_here: Shape) -> PyTree:
         shape = stored_shape(block, name, leaf_here, matrix_here)
         if shape is None:
             return None
@@ -93,7 +93,7 @@ def drop_boxes(block: Declaration, name: str, buffers: PyTree, params: PyTree) -
     if declared.shape is None and not is_int8(declared.dtype):
         return buffers
 
-    def unbox(param: Any, buffer: Any) -> Any:
+    def unbox(param: Any, buffer: PyTree) -> PyTree:
         if not paths.is_box(param):
             return buffer
         ((_, content),), box = paths.children(buffer)
@@ -121,9 +121,9 @@ def is_coded(stored: PyTree) -> bool:
     return any(getattr(x, "dtype", None) in (np.int8, np.uint8) for x in jax.tree.leaves(stored))
 
 
-def by_leaf(state: PyTree, names: Collection[str]) -> dict[str, list[Any]]:
+def by_leaf(state: PyTree, names: Collection[str]) -> dict[str, list[PyTree]]:
     """The buffers that our blocks in `state` keep for each of the leaves `names`."""
-    held: dict[str, list[Any]] = {name: [] for name in names}
+    held: dict[str, list[PyTree]] = {name: [] for name in names}
     for stage in paths.find(states.roles_of, state, nested=True):
         for tree in _buffer_trees(stage):
             leaf_names, buffers, _ = paths.flatten_to(tree, held)
@@ -146,7 +146,7 @@ def rounds(stored: PyTree) -> bool:
     return any(array.dtype.itemsize < 4 for array in jax.tree.leaves(stored))
 
 
-def values(stored: PyTree) -> Any:
+def values(stored: PyTree) -> PyTree:
     """A buffer, with an array in place of each `Quantized`, where it can be computed with."""
     stored = sharding.fetched(stored)
     return map_arrays(lambda x: int8_storage.read(x) if isinstance(x, Quantized) else x, stored)
@@ -162,7 +162,7 @@ def read(stored: jax.Array, buffer: Buffer, working: np.dtype) -> jax.Array:
     return dtypes.as_array(stored, dtypes.real(working) if buffer.squares else working)
 
 
-def write(value: jax.Array, old: PyTree, *counters: Any) -> Any:
+def write(value: jax.Array, old: PyTree, *counters: Any) -> PyTree:
     """`value`, typed and sharded as `old`. A hash of `counters` rounds it without bias."""
     if isinstance(old, Quantized):
         return int8_storage.write(value, old, *counters)

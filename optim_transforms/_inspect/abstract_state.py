@@ -31,7 +31,7 @@ class CompiledInit(NamedTuple):
     params: dict[str, Sharding]
 
 
-def abstract_state(tx: AnyTransformation, params: PyTree) -> Any:
+def abstract_state(tx: AnyTransformation, params: PyTree) -> PyTree:
     """The state that `tx.init(params)` would give, as shapes with their shardings.
 
     It compiles `init` and allocates nothing. Use it as the target for restoring a checkpoint with
@@ -72,7 +72,7 @@ def compile_init(tx: AnyTransformation, params: PyTree) -> CompiledInit:
     shapes, structure = jax.tree.flatten(traced.out_info[1])
     buffers = _buffers(jax.tree.unflatten(structure, shapes), params)
 
-    def described(shape: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
+    def described(shape: jax.ShapeDtypeStruct, sharding: Sharding) -> jax.ShapeDtypeStruct:
         name, is_ours = buffers.get(id(shape), ("", True))
         # Optax's buffers follow their parameters only when `init` runs outside jit.
         if not is_ours and sharding.is_fully_replicated and isinstance(inputs[name], NamedSharding):

@@ -71,7 +71,7 @@ def metrics(state: PyTree) -> dict[str, jax.Array]:
     return {name: paths.unboxed(value) for name, value in values.items() if value is not None}
 
 
-def _nest(state: PyTree) -> Iterator[list[Any]]:
+def _nest(state: PyTree) -> Iterator[list[PyTree]]:
     """The wrappers that are nested directly in `state`, with a copy for each group around one."""
     level = [state]
     while isinstance(level[0], nesting.WRAPPERS):
@@ -81,7 +81,7 @@ def _nest(state: PyTree) -> Iterator[list[Any]]:
         level = [holder.inner_state for holder in level]
 
 
-def _copies(wrapper: str, kind: type | tuple[type, ...], state: PyTree) -> list[Any]:
+def _copies(wrapper: str, kind: type | tuple[type, ...], state: PyTree) -> list[PyTree]:
     """The copies of the state of the one such wrapper, if there is one."""
     found = paths.find(lambda node: isinstance(node, kind), state)
     if len(found) < 2:

@@ -83,7 +83,7 @@ class Reader:
         names = _names(state)
         return not names.isdisjoint(self._params) and not paths.find(self._is_record, state)
 
-    def role(self, state: PyTree, field: str, value: Any) -> Role:
+    def role(self, state: PyTree, field: str, value: PyTree) -> Role:
         """The role of one field, or item, of a state."""
         known = _KNOWN.get((type(state).__name__, field))
         if known:

@@ -133,12 +133,12 @@ class Stage:
 
     def rebuild(
         self, changes: Callable[["Stage"], tuple[Mapping[str, Any], Mapping[str, Any]]]
-    ) -> Any:
+    ) -> PyTree:
         """The state, with the buffers and the shared fields that `changes` gives for each node."""
         buffers, shared = changes(self)
         rebuilt = iter([child.rebuild(changes) for child in self.children])
 
-        def new(field: str, part: Any) -> Any:
+        def new(field: str, part: PyTree) -> PyTree:
             if self.roles[field] is Role.INNER:
                 return next(rebuilt)
             if self.roles[field] is Role.BUFFER_GROUP:
@@ -158,7 +158,7 @@ def parse_state(state: PyTree, params: PyTree) -> Stage:
     reader = optax_states.Reader(params)
     names = paths.named_leaves(params)
 
-    def visit(value: Any, parent: Stage | None, key: str) -> Stage:
+    def visit(value: PyTree, parent: Stage | None, key: str) -> Stage:
         declared = states.roles_of(value)
         node = Stage(value, parent, key, is_bare=not declared and reader.is_bare(value))
         node.info = introspection.read(value) or node.info

@@ -1,7 +1,6 @@
 """Elementwise arithmetic that stays finite on finite input and never hides a NaN or infinity."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,13 +37,13 @@ def keep_non_finite(result: jax.Array, x: jax.Array) -> jax.Array:
     return result + 0 * x
 
 
-def broadcast_product(x: jax.Array, by: Any) -> jax.Array:
+def broadcast_product(x: jax.Array, by: jax.typing.ArrayLike) -> jax.Array:
     """`x` times a real number or array, which may have fewer axes."""
     by = jnp.asarray(by, jnp.finfo(x.dtype).dtype)
     return x * by.reshape((1,) * (x.ndim - by.ndim) + by.shape)
 
 
-def for_each_member(x: Any, leading: int, rank: int) -> jax.Array:
+def for_each_member(x: jax.typing.ArrayLike, leading: int, rank: int) -> jax.Array:
     """`x` with `rank` axes, whose `leading` ones, which `vmap` has added, stay in front."""
     x = jnp.asarray(x)
     return x.reshape(x.shape[:leading] + (1,) * (rank - x.ndim) + x.shape[leading:])

@@ -120,7 +120,7 @@ def _scale_by_factored_rms(
         return jnp.maximum(age, 1) ** -cast(rate(time), float)
 
     def scale(
-        g: jax.Array, v_row: Any, v_col: Any, v: Any, share: Any, eps: Scalar, store: Store
+        g: jax.Array, v_row: Any, v_col: Any, v: Any, share: jax.Array, eps: Scalar, store: Store
     ) -> jax.Array:
         def inverse_root(
             name: str, old: jax.Array, square: jax.Array

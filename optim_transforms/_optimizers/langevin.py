@@ -1,7 +1,5 @@
 """Langevin dynamics."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -73,7 +71,7 @@ def _at_true_temperature(noise: Transformation) -> Transformation:
     return protocol.transformation(noise.init, update)
 
 
-def _before_factor(drift: jax.Array, step: jax.Array, factor: Any) -> jax.Array:
+def _before_factor(drift: jax.Array, step: jax.Array, factor: Scalar) -> jax.Array:
     """The step that `factor` turns into one of a learning rate `factor` times as large."""
     root = elementwise.root(jnp.asarray(factor, jnp.finfo(step.dtype).dtype))
     return drift + elementwise.broadcast_product(step - drift, elementwise.reciprocal(root))

@@ -1,7 +1,5 @@
 """Lion."""
 
-from typing import Any
-
 import jax
 
 from optim_transforms._blocks.stateless import add_decayed_weights
@@ -49,7 +47,9 @@ def lion(
 def _scale_by_lion(b1: Setting, b2: Setting, dtype: DType | None) -> Transformation:
     """Outputs sign(β₁m + (1-β₁) g), and then sets m ← β₂m + (1-β₂) g."""
 
-    def signed(g: jax.Array, mu: jax.Array, b1: Scalar, b2: Scalar) -> Any:
+    def signed(
+        g: jax.Array, mu: jax.Array, b1: Scalar, b2: Scalar
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
         return sign(moving_average(mu, g, b1)), {"mu": moving_average(mu, g, b2)}
 
     buffers = {"mu": Buffer(dtype=dtype)}

@@ -76,7 +76,7 @@ def schedule_free_adamw(
     )
 
 
-def _warmed_up(rate: Setting, steps: Any) -> Setting:
+def _warmed_up(rate: Setting, steps: int | jax.Array | None) -> Setting:
     """`rate`, times a ramp from 0 that reaches 1 after `steps` steps."""
     if steps is None:
         return rate

@@ -1,7 +1,5 @@
 """`find_matrices`: the user's overrides first, then names, module types and shapes."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
 from optim_transforms._core import checks, freezing, paths, patterns
@@ -79,7 +77,7 @@ def embeddings(params: PyTree) -> list[str]:
     reader = _reader(params, "pytorch")
     leaves = paths.named_leaves(params)
 
-    def is_table(parts: names.Parts, parent: Any) -> bool:
+    def is_table(parts: names.Parts, parent: object) -> bool:
         if len(reader.shapes.get(parts, ())) < 2 or reader.is_head(parts):
             return False
         return layouts.is_table(parent) if layouts.is_layer(parent) else reader.is_table(parts)

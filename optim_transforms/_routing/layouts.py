@@ -32,7 +32,7 @@ class Reader:
         self.by_role = by_role
         self._shared = names.common_length(shapes)
 
-    def read(self, parts: Parts, rank: int, parent: Any) -> Reading | None:
+    def read(self, parts: Parts, rank: int, parent: object) -> Reading | None:
         """The reading of a leaf that `parent` holds, or `None` if its axes are ambiguous."""
         # Tables have the same layout in every framework, and PyTorch reads their rows as outputs.
         by_rows = OUT_IN if rank == 2 and not self.by_role else None
@@ -79,7 +79,7 @@ _CONVOLUTION = {"Conv", "ConvTranspose"}
 _OTHER = {"Embedding", "LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm", "WeightNorm", "PReLU"}
 
 
-def parents(tree: PyTree, parent: Any = None) -> Iterator[Any]:
+def parents(tree: PyTree, parent: object = None) -> Iterator[PyTree]:
     """The node that holds each leaf, in leaf order."""
     children, structure = jax.tree.flatten(tree, is_leaf=lambda node: node is not tree)
     if jax.tree_util.treedef_is_leaf(structure) and children:
@@ -89,12 +89,12 @@ def parents(tree: PyTree, parent: Any = None) -> Iterator[Any]:
             yield from parents(child, tree)
 
 
-def is_layer(module: Any) -> bool:
+def is_layer(module: object) -> bool:
     """Whether `module` is one of Equinox's own layers, or derives from one."""
     return bool(_kinds(module) & (_DENSE | _CONVOLUTION | _OTHER))
 
 
-def is_table(module: Any) -> bool:
+def is_table(module: object) -> bool:
     """Whether `module` is an `Embedding`."""
     return "Embedding" in _kinds(module)
 
@@ -108,7 +108,7 @@ def layout(module: Any, field: str, rank: int) -> Matrix | None:
     return Matrix(inputs=tuple(range(outputs + 1, rank)), outputs=(outputs,))
 
 
-def _kinds(module: Any) -> set[str]:
+def _kinds(module: object) -> set[str]:
     return {
         kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("equinox.")
     }

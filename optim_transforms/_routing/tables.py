@@ -1,7 +1,7 @@
 """The tables that say where each leaf goes: the user's overrides, and ours, which keep reasons."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 
@@ -84,7 +84,7 @@ class Traced(dict[str, Matrix | None]):
         return dict, ({key(name): matrix for name, matrix in self.items()},)
 
 
-def check(argument: str, table: Any) -> None:
+def check(argument: str, table: object) -> None:
     """Refuses what is neither a table nor `None`."""
     if table is not None and not (
         isinstance(table, Mapping)

@@ -101,7 +101,7 @@ def own_steps(old: Stage | None, params: Iterable[str]) -> dict[str, int]:
     return steps
 
 
-def convert_stages(state: PyTree, params: PyTree, kinds: Collection[str]) -> Any:
+def convert_stages(state: PyTree, params: PyTree, kinds: Collection[str]) -> PyTree:
     """`state`, with our form of each stage for which the new state's classes, `kinds`, have it."""
     named = paths.named_leaves(params)
     wanted = {
@@ -114,12 +114,12 @@ def convert_stages(state: PyTree, params: PyTree, kinds: Collection[str]) -> Any
         is_chain = optax.FactoredState in wanted and type(node) is tuple
         return is_chain and any(isinstance(stage, optax.FactoredState) for stage in node)
 
-    def rewrite(node: PyTree) -> Any:
+    def rewrite(node: PyTree) -> PyTree:
         if is_adafactor(node):
             return tuple(_momentum(x) if isinstance(x, optax.EmaState) else visit(x) for x in node)
         return wanted[type(node)](node, named) if type(node) in wanted else node
 
-    def visit(tree: Any) -> Any:
+    def visit(tree: PyTree) -> PyTree:
         return jax.tree.map(rewrite, tree, is_leaf=lambda x: type(x) in wanted or is_adafactor(x))
 
     return visit(state) if wanted else state

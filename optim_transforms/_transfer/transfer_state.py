@@ -307,7 +307,7 @@ def _factor(node: Stage, name: str, changes: dict[Stage, dict[str, Any]]) -> Any
     return math.prod(np.asarray(paths.named_leaves(tree)[name], float) for tree in trees)
 
 
-def _rescaled(gap: Any, old: PyTree, new: PyTree) -> Any:
+def _rescaled(gap: PyTree, old: PyTree, new: PyTree) -> PyTree:
     """Schedule-free's gap is stored without its group's factor, and the mean x must stay put."""
     if np.all(old == new):
         return gap
@@ -320,7 +320,7 @@ def _rescaled(gap: Any, old: PyTree, new: PyTree) -> Any:
     )
 
 
-def _tree_like(node: Stage, field: str, value: Any) -> Any:
+def _tree_like(node: Stage, field: str, value: PyTree) -> PyTree:
     arrays = jax.tree.leaves(value)
     targets, structure = jax.tree.flatten(node.shared[field])
     old = list(map(jnp.shape, arrays))
@@ -335,7 +335,7 @@ def _tree_like(node: Stage, field: str, value: Any) -> Any:
     return jax.tree.unflatten(structure, map(_like, arrays, targets))
 
 
-def _stored_like(value: Any, target: Any, seed: str) -> Any:
+def _stored_like(value: PyTree, target: PyTree, seed: str) -> PyTree:
     """A buffer in the storage of `target`."""
     if type(target) is tuple:
         return tuple(_stored_like(*pair, seed) for pair in zip(value, target, strict=True))
@@ -351,7 +351,7 @@ def _stored_like(value: Any, target: Any, seed: str) -> Any:
     return jax.tree.map(_like, storage.write(placed, on_device, paths.fingerprint(seed)), target)
 
 
-def _like(value: Any, target: Any) -> jax.Array:
+def _like(value: Any, target: PyTree) -> jax.Array:
     """`value`, typed and placed as `target`; a copy, so that either state may be donated."""
     value = sharding.fetched(value)
     dtype = dtypes.dtype_of(target) or jnp.result_type(target)

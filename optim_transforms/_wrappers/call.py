@@ -113,7 +113,7 @@ class Call:
     def inputs(self, gradients: Arrays) -> PyTree:
         """The tree for the optimizer, with these gradients in place of the user's."""
 
-        def of_leaf(leaf: Leaf) -> Any:
+        def of_leaf(leaf: Leaf) -> PyTree:
             if leaf.name not in gradients:
                 return leaf.gradient
             gradient = gradients[leaf.name]
@@ -131,7 +131,7 @@ class Call:
         known = self.trained.keys() | self.integers.keys()
         updates = self.cast({name: x for name, x in updates.items() if name in known})
 
-        def of_leaf(leaf: Leaf) -> Any:
+        def of_leaf(leaf: Leaf) -> PyTree:
             if leaf.name not in updates:
                 return leaves.zero_update(leaf)
             return sharding.like(updates[leaf.name], _like(leaf))
@@ -142,12 +142,12 @@ class Call:
 _NEED_PARAMS = {"average": "averaged", "monitor": "monitored", "rounding": "A rounding wrapper"}
 
 
-def _is_integer(leaf: Any) -> bool:
+def _is_integer(leaf: object) -> bool:
     dtype = dtypes.dtype_of(leaf)
     return dtype is not None and jnp.issubdtype(dtype, jnp.integer)
 
 
-def _like(leaf: Leaf) -> Any:
+def _like(leaf: Leaf) -> PyTree:
     return leaf.gradient if leaf.param is None else leaf.param
 
 
@@ -213,7 +213,7 @@ def run_core(
     params: PyTree,
     around: Surroundings,
     extra: Extra,
-) -> tuple[Arrays, Any]:
+) -> tuple[Arrays, PyTree]:
     """The steps of the group's leaves, and the new state."""
     absent = freezing.placeholders(paths.named_leaves(call.model), group.present)
     missed = around.missed if description.groups else None
@@ -267,7 +267,7 @@ def selected(
         return new
     ready = set(map(id, done))
 
-    def select(new: PyTree, old: PyTree) -> Any:
+    def select(new: PyTree, old: PyTree) -> PyTree:
         if new is old or id(new) in ready:
             return new
         return jnp.where(taken, new, protocol.cast_like(old, new))
@@ -275,7 +275,7 @@ def selected(
     return jax.tree.map(select, new, old)
 
 
-def with_old_buffers(sits_out: Arrays, new: PyTree, old: PyTree, model: PyTree) -> Any:
+def with_old_buffers(sits_out: Arrays, new: PyTree, old: PyTree, model: PyTree) -> PyTree:
     """The state `new`, with the buffers of `old` for each leaf whose flag in `sits_out` is true."""
     if not sits_out:
         return new
@@ -300,13 +300,13 @@ def _unboxed(tree: PyTree) -> PyTree:
     return jax.tree.map(paths.unboxed, tree, is_leaf=paths.is_box)
 
 
-def _moved_on(state: PyTree, steps: Any) -> Any:
+def _moved_on(state: PyTree, steps: int | jax.Array) -> PyTree:
     """`state`, with `steps` more on the counts from which Optax reads its schedules."""
 
     def is_scheduled(node: PyTree) -> bool:
         return type(node).__name__ in optax_states.SCHEDULED
 
-    def move(node: PyTree) -> Any:
+    def move(node: PyTree) -> PyTree:
         if not is_scheduled(node):
             return node
         if hasattr(node, "inner_state"):

@@ -125,7 +125,7 @@ class Description:
             level = [holder.inner_state for holder in holders]
         return States(by_slot, level)
 
-    def put_together(self, states: "States") -> Any:
+    def put_together(self, states: "States") -> PyTree:
         """Undoes `take_apart`."""
         level = states.cores
         for slot in reversed(self.wrappers):
@@ -167,10 +167,10 @@ class States:
         cores: The copies of the optimizer's.
     """
 
-    by_slot: dict[Slot, list[Any]]
+    by_slot: dict[Slot, list[PyTree]]
     cores: list[PyTree]
 
-    def of(self, slot: Slot) -> Any:
+    def of(self, slot: Slot) -> PyTree:
         """The state of a wrapper that has one copy."""
         (state,) = self.by_slot[slot]
         return state
@@ -180,14 +180,14 @@ class States:
         return States(self.by_slot | {slot: copies}, self.cores)
 
 
-def _holding(state: PyTree, inner_states: Iterator[Any]) -> Any:
+def _holding(state: PyTree, inner_states: Iterator[PyTree]) -> PyTree:
     """A wrapper's state, with the next of `inner_states` in each place that it has for one."""
     if not isinstance(state, GroupedState):
         return state._replace(inner_state=next(inner_states))
     return state._replace(groups=tuple(_holding(group, inner_states) for group in state.groups))
 
 
-def _without_empty_boxes(init: Init, params: PyTree) -> Any:
+def _without_empty_boxes(init: Init, params: PyTree) -> PyTree:
     return jax.tree.map(paths.unboxed, init(params), is_leaf=paths.is_empty_box)
 
 
@@ -227,7 +227,7 @@ class Core(NamedTuple):
             wrappers=[stage for stage in stages if isinstance(stage, nesting.WRAPPERS)],
         )
 
-    def holding(self, kind: type | tuple[type, ...]) -> list[Any]:
+    def holding(self, kind: type | tuple[type, ...]) -> list[PyTree]:
         """The states of the wrappers of one kind."""
         return [state for state in self.wrappers if isinstance(state, kind)]
 
@@ -330,7 +330,7 @@ def _judging_gradients(description: Description) -> str | None:
     return "grouped" if description.limits else None
 
 
-def _in_series(states: list[PyTree]) -> list[Any]:
+def _in_series(states: list[PyTree]) -> list[PyTree]:
     """The states that act on the whole step, and not on one side of a partition."""
     found = []
 

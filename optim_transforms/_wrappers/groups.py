@@ -13,7 +13,7 @@ from optim_transforms._core import checks, dtypes, freezing, paths, patterns
 from optim_transforms._core.settings import POSITIVE, Setting, Time, setting
 from optim_transforms._core.states import GroupedState, GroupState
 from optim_transforms._core.surroundings import Surroundings
-from optim_transforms._core.types import Arrays, Init, Mask, PyTree
+from optim_transforms._core.types import Arrays, Init, Mask, PyTree, Scalar
 from optim_transforms._engine import introspection, leaves, masks, protocol
 from optim_transforms._numerics import elementwise
 
@@ -148,7 +148,7 @@ def inside(around: Surroundings, missed: jax.Array, factors: Mapping[str, Any]) 
 def scaled(steps: Arrays, factors: Mapping[str, Any]) -> Arrays:
     """`steps`, each times its factor if it has one, in at least float32."""
 
-    def times(step: jax.Array, factor: Any) -> jax.Array:
+    def times(step: jax.Array, factor: Scalar) -> jax.Array:
         wide = dtypes.as_array(step, dtypes.working_dtype(step))
         return leaves.apply(elementwise.broadcast_product, wide, by=factor)
 

@@ -59,7 +59,7 @@ def _placed(
             "leaves some results of a step on the device."
         )
 
-    def target(array: Any, owner: str | None) -> Sharding:
+    def target(array: jax.ShapeDtypeStruct, owner: str | None) -> Sharding:
         if owner is None:
             return array.sharding
         split = _split(array, shard_over) if shard_over else array.sharding
@@ -71,7 +71,7 @@ def _placed(
     ]
     for_updates = {name: each.with_memory_kind("device") for name, each in usual.params.items()}
 
-    def moved(state: PyTree, shardings: list[Sharding]) -> Any:
+    def moved(state: PyTree, shardings: list[Sharding]) -> PyTree:
         arrays, structure = jax.tree.flatten(state)
         if list(map(jax.numpy.shape, arrays)) != [array.shape for array in usual.arrays]:
             raise ValueError(
@@ -96,7 +96,9 @@ def _placed(
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        def step(updates: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Any:
+        def step(
+            updates: PyTree, state: PyTree, params: PyTree, extra: Extra
+        ) -> tuple[PyTree, PyTree]:
             return inner.update(updates, state, params, **extra)
 
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((updates, state)))
@@ -174,7 +176,7 @@ _OVERRULING = ("optimizer_sharding", "sharding_rules")
 def annotated(state: PyTree, shardings: Sequence[Sharding | None]) -> PyTree:
     """`state`, where the box of each array says which of `shardings` it has, if it has one."""
 
-    def annotate(box: PyTree, sharding: Sharding | None) -> Any:
+    def annotate(box: PyTree, sharding: Sharding | None) -> PyTree:
         if not isinstance(sharding, NamedSharding):
             return box
         if hasattr(box, "from_metadata"):
@@ -193,7 +195,7 @@ def boxed_like(state: PyTree, owners: Sequence[str | None], gradients: PyTree) -
     nodes = [node for node in nodes if jax.tree.leaves(node)]
     by_name = dict(zip(paths.named_leaves(gradients), nodes, strict=True))
 
-    def rebox(box: PyTree, owner: str | None) -> Any:
+    def rebox(box: PyTree, owner: str | None) -> PyTree:
         if owner not in by_name or not paths.is_box(by_name[owner]):
             return box
         return jax.tree.unflatten(jax.tree.structure(by_name[owner]), jax.tree.leaves(box))
@@ -205,7 +207,7 @@ def _map_boxes(function: Callable[[Any, Any], Any], state: PyTree, values: Seque
     """Calls `function` on each box that holds an array. `values` has an entry for each array."""
     remaining = iter(values)
 
-    def visit(node: PyTree) -> Any:
+    def visit(node: PyTree) -> PyTree:
         own = [next(remaining) for _ in jax.tree.leaves(node)]
         return function(node, *own) if own and paths.is_box(node) else node
 

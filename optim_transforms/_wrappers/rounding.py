@@ -5,7 +5,6 @@ parameter can hold.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -115,7 +114,7 @@ def _in_float32(inner_init: Init, params: PyTree) -> PyTree:
         return inner_init(dtypes.widen_half(params))
 
 
-def _with_info(state: PyTree, params: PyTree) -> Any:
+def _with_info(state: PyTree, params: PyTree) -> PyTree:
     return introspection.attach(state, trains=lambda: paths.named_leaves(params).keys())
 
 

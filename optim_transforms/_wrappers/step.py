@@ -117,7 +117,7 @@ def step(
 
     # The rounding, once and last.
     rounding = description.rounding
-    advanced_by_slot: dict[Slot, list[Any]] = {}
+    advanced_by_slot: dict[Slot, list[PyTree]] = {}
     to_round = {name: steps[name] for name in call.halves if name in steps}
     if rounding:
         rounded, advanced_by_slot["rounding"] = rounding.round(

@@ -58,7 +58,9 @@ def momentum(decay: Setting, dampening: Setting) -> Transformation:
         first = is_first_use(time) if callable(decay.source) else time.taken == 0
         return jnp.where(first, 0, jnp.asarray(dampening(time), float))
 
-    def advance(g: jax.Array, trace: jax.Array, decay: Scalar, damp: Scalar, store: Store) -> Any:
+    def advance(
+        g: jax.Array, trace: jax.Array, decay: Scalar, damp: Scalar, store: Store
+    ) -> jax.Array:
         keep, take = paused_at_zero(decay, 1 - damp)
         return jnp.where(decay == 0, g, store("trace", keep * trace + take * g))
 
@@ -112,6 +114,6 @@ def labelled(kind: str, tx: Transformation) -> Transformation:
     return tx._replace(init=init)
 
 
-def real_step(step: Any) -> jax.Array:
+def real_step(step: jax.typing.ArrayLike) -> jax.Array:
     """A step count in the widest float, for the formulas that PyTorch evaluates in Python."""
     return jnp.asarray(step, float)

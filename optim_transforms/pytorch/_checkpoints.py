@@ -29,7 +29,7 @@ def import_state(
     convert: _convert.Convert,
     *,
     step: int | None = None,
-) -> Any:
+) -> PyTree:
     """Builds a state for `tx` that continues where a PyTorch optimizer stopped.
 
     Buffers and step counts are carried, and settings are not: give `tx` the same ones. Other

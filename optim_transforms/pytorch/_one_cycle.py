@@ -1,7 +1,7 @@
 """PyTorch's `OneCycleLR`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ def one_cycle(
     def through(values: Sequence[Scalar]) -> Schedule:
         knots = [0, rise, 2 * rise, total_steps - 1] if three_phase else [0, rise, total_steps - 1]
 
-        def schedule(step: Any) -> jax.Array:
+        def schedule(step: jax.typing.ArrayLike) -> jax.Array:
             step = jnp.minimum(real_step(step), total_steps - 1)
             at, to = ([cast(x, float) for x in xs] for xs in (knots, values))
             phases = [

@@ -1,9 +1,10 @@
 """A user's function, linearized once: the products with its Jacobian J, or J itself."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from optim_transforms._core.types import PyTree
 from optim_transforms._optimizers.curvature import solvers, vectors
@@ -21,7 +22,7 @@ class Linear(NamedTuple):
 
 def linearize(
     function: Callable[[Vector], PyTree], point: Vector, *, is_dense: bool
-) -> tuple[Linear, Any]:
+) -> tuple[Linear, PyTreeDef]:
     """`function` at `point`, and the structure of its outputs."""
     tree, push_tree = jax.linearize(function, point)
     outputs, structure = jax.tree.flatten(tree)
@@ -60,7 +61,7 @@ def _by_matrix(outputs: Vector, columns: jax.Array, point: Vector) -> Linear:
     return Linear(outputs, push, pull, columns)
 
 
-def _has_custom_vjp(program: Any) -> bool:
+def _has_custom_vjp(program: object) -> bool:
     """Whether a linear program holds what JAX makes of a `custom_vjp`, which it cannot run."""
     return any(
         equation.primitive.name == "custom_lin"

@@ -43,7 +43,7 @@ def least_squares(
     params: PyTree,
     batch: Batch = None,
     *,
-    bounds: tuple[Any, Any] | None = None,
+    bounds: tuple[PyTree, PyTree] | None = None,
     max_steps: int = 1000,
 ) -> Fit:
     """Minimizes half the sum of squared residuals, by Levenberg and Marquardt's method.

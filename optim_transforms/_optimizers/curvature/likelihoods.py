@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
+from optim_transforms._core.types import PyTree
 from optim_transforms._engine import sharding
 from optim_transforms._optimizers.curvature import solvers, vectors
 from optim_transforms._optimizers.curvature.vectors import Vector
 
-Likelihood: TypeAlias = str | Callable[[Any, Any], jax.Array]
+Likelihood: TypeAlias = str | Callable[[PyTree, PyTree], jax.Array]
 
 NAMES = ("categorical", "bernoulli", "gaussian")
 
@@ -24,8 +25,8 @@ NAMES = ("categorical", "bernoulli", "gaussian")
 class Metric(NamedTuple):
     """Products with M, the Hessian of the mean KL divergence, and with an L where LLᵀ = M."""
 
-    times: Callable[[Any], Any]
-    factor_times: Callable[[Any], Any]
+    times: Callable[[PyTree], PyTree]
+    factor_times: Callable[[PyTree], PyTree]
 
 
 def metric(likelihood: Likelihood, outputs: Vector, structure: PyTreeDef) -> Metric:
@@ -79,8 +80,8 @@ def _categorical(logits: jax.Array, examples: int) -> Metric:
     return Metric(times, factor_times)
 
 
-def _hessian_of(kl: Callable[[Any, Any], jax.Array], outputs: Any) -> Callable[[Any], Any]:
-    def divergence(other: Any) -> jax.Array:
+def _hessian_of(kl: Callable[[PyTree, PyTree], jax.Array], outputs: PyTree) -> Callable[[Any], Any]:
+    def divergence(other: PyTree) -> jax.Array:
         value = kl(outputs, other)
         if jnp.ndim(value):
             raise ValueError(

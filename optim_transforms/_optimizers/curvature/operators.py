@@ -49,7 +49,10 @@ class Curvature(NamedTuple):
 
 
 def fisher(
-    model: Callable[[Vector], Any], point: Vector, likelihood: likelihoods.Likelihood, solver: str
+    model: Callable[[Vector], PyTree],
+    point: Vector,
+    likelihood: likelihoods.Likelihood,
+    solver: str,
 ) -> Curvature:
     """JᵀMJ, with the model linearized once."""
 
@@ -69,7 +72,7 @@ def fisher(
     return gram(linear, metric)._replace(has_cheap_rows=is_cheap)
 
 
-def gauss_newton(residuals: Callable[[Vector], Any], point: Vector, solver: str) -> Curvature:
+def gauss_newton(residuals: Callable[[Vector], PyTree], point: Vector, solver: str) -> Curvature:
     """JᵀJ, with the residuals linearized once."""
     linear = linear_residuals(
         lambda point: as_residuals(residuals(point), point[0].dtype), point, solver
@@ -119,7 +122,9 @@ def as_residuals(values: PyTree, dtype: DType) -> Vector:
     return [jnp.asarray(array, dtype) for array in leaves.split_complex(arrays)]
 
 
-def half_squares(residuals: Callable[[PyTree, Batch], Any]) -> Callable[[PyTree, Batch], jax.Array]:
+def half_squares(
+    residuals: Callable[[PyTree, Batch], PyTree],
+) -> Callable[[PyTree, Batch], jax.Array]:
     """The loss ½‖r‖²."""
 
     def loss(params: PyTree, batch: Batch) -> jax.Array:
@@ -129,7 +134,7 @@ def half_squares(residuals: Callable[[PyTree, Batch], Any]) -> Callable[[PyTree,
     return loss
 
 
-def hessian(loss: Callable[[Vector], Any], point: Vector) -> Curvature:
+def hessian(loss: Callable[[Vector], PyTree], point: Vector) -> Curvature:
     """The Hessian, with the gradient linearized once."""
     gradient = jax.grad(lambda point: checked_loss(loss(point)))
     _, times = jax.linearize(gradient, point)

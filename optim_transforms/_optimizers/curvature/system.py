@@ -40,7 +40,7 @@ class Subspace:
         return paths.replace_leaves(tree, {name: restore(name, array) for name, array in pairs})
 
 
-Model = Callable[[PyTree, Batch], Any]
+Model = Callable[[PyTree, Batch], PyTree]
 
 
 class Method(NamedTuple):
@@ -85,7 +85,7 @@ class System:
             self.matrix = method.curvature_of(self.at(method.function), self.point)
             self.gradient = self.matrix.rescale(self.space.take(self.updates))
 
-    def at(self, function: Model) -> Callable[[Vector], Any]:
+    def at(self, function: Model) -> Callable[[Vector], PyTree]:
         """A user's function of the parameters and the batch, as one of the vector."""
         return lambda point: function(self.space.put(point, self._params), self._batch)
 

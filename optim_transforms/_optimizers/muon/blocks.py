@@ -36,7 +36,7 @@ from optim_transforms._routing.tables import Finder, Routing
 
 def orthogonalize(
     *,
-    coefficients: Any = None,
+    coefficients: Coefficients | None = None,
     matrices: Routing | None = None,
     layout: str | None = None,
     matmul_dtype: DType | None = None,
@@ -153,7 +153,9 @@ def second_moment_by_neuron(found: Routing, decay: Setting) -> Transformation:
         inputs = {axis % len(leaf) for axis in matrix.inputs}
         return tuple(1 if axis in inputs else length for axis, length in enumerate(leaf))
 
-    def average(x: jax.Array, nu: jax.Array, decay: Scalar, matrix: Matrix, store: Store) -> Any:
+    def average(
+        x: jax.Array, nu: jax.Array, decay: Scalar, matrix: Matrix, store: Store
+    ) -> jax.Array:
         rms = elementwise.root(_mean(elementwise.abs_square(x), matrix.inputs))
         square = elementwise.bounded_square(rms, nu.dtype)
         nu = store("nu", elementwise.moving_average(nu, square, decay))

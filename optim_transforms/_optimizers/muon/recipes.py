@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import optax
 
@@ -28,7 +27,7 @@ from optim_transforms._optimizers.muon.blocks import (
     scale_to_rms,
     second_moment_by_neuron,
 )
-from optim_transforms._optimizers.muon.polar_factor import checked
+from optim_transforms._optimizers.muon.polar_factor import Coefficients, checked
 from optim_transforms._routing.tables import Finder, Routing
 
 
@@ -39,7 +38,7 @@ def muon(
     nesterov: bool = True,
     weight_decay: ScalarOrSchedule = 0.0,
     scaling: str | Callable[[int, int], float] = "match_adamw",
-    coefficients: Any = None,
+    coefficients: Coefficients | None = None,
     matrices: Routing | None = None,
     fallback: AnyTransformation | None = None,
     mu_dtype: DType | None = None,
@@ -107,7 +106,7 @@ def adamuon(
     *,
     nesterov: bool = True,
     weight_decay: ScalarOrSchedule = 0.0,
-    coefficients: Any = None,
+    coefficients: Coefficients | None = None,
     matrices: Routing | None = None,
     fallback: AnyTransformation | None = None,
     mu_dtype: DType | None = None,
@@ -179,7 +178,7 @@ def normuon(
     *,
     nesterov: bool = True,
     weight_decay: ScalarOrSchedule = 0.0,
-    coefficients: Any = None,
+    coefficients: Coefficients | None = None,
     matrices: Routing | None = None,
     fallback: AnyTransformation | None = None,
     mu_dtype: DType | None = None,
@@ -250,9 +249,9 @@ def _muon_family(
     before: AnyTransformation,
     after: Callable[[Routing], Sequence[AnyTransformation]],
     *,
-    decay_for: Callable[[Any], Transformation],
+    decay_for: Callable[[Mask], Transformation],
     mask: Mask,
-    coefficients: Any,
+    coefficients: Coefficients | None,
     matmul_dtype: DType | None,
     hold_idle: bool,
     is_adaptive: bool = True,
