@@ -54,8 +54,8 @@ def test_each_docstring_has_an_example_that_holds(name):
 
 
 def test_the_api_page_lists_every_export():
-    entries = re.findall(r"::: optim_transforms\.(\S+)", PAGES["api.md"])
-    assert set(entries) == EXPORTS.keys()
+    table = "".join(re.findall(r"^\|.*", PAGES["api.md"], re.MULTILINE))
+    assert sorted(re.findall(r"`(.*?)`", table)) == sorted(EXPORTS)
 
 
 @pytest.mark.parametrize("name", [n for n, x in EXPORTS.items() if inspect.isfunction(x)])

@@ -252,7 +252,9 @@ class Rule:
 
         # Strict promotion can neither scale a complex array by a real one, nor raise to the `step`.
         with jax.numpy_dtype_promotion("standard"):
-            result = block.rule(update, **{name: argument(name) for name in self.wanted})
+            # A set's order differs between processes, which must all trace the same program.
+            arguments = {name: argument(name) for name in sorted(self.wanted)}
+            result = block.rule(update, **arguments)
         if block.user_defined:
             _refuse_leaks(new)
         output, returned = _split(result, has_buffers=bool(old))

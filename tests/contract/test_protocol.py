@@ -17,7 +17,7 @@ from tests.helpers import apply, constant, scan, stepper, types
 
 NOT_TRANSFORMATIONS = {
     *("Buffer", "Explanation", "Matrix", "OptimizerState", "actual_params", "explain"),
-    *("Quantized", "find_matrices", "trace_matrices", "zolotarev"),
+    *("Quantized", "find_matrices", "trace_matrices", "transfer_rates", "zolotarev"),
     *("make_optimizer", "momentum_at_constant_friction", "polar_express", "transfer_state"),
     *("pytorch.import_state", "pytorch.export_state", "pytorch.one_cycle"),
     *("averaged_params", "layer_decay", "matching", "metrics"),

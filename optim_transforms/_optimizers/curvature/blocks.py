@@ -206,7 +206,7 @@ def levenberg_marquardt(
 
 
 class _Penalty(NamedTuple):
-    """A term of the user's loss of which only the gradient is known. It is taken for a ridge."""
+    """A term of the user's loss that shows only in the gradient. Only a ridge has a curvature."""
 
     gradient: Vector
     curvature: jax.Array
@@ -223,9 +223,12 @@ def _penalty_in(here: System) -> _Penalty:
         return _Penalty(optax.tree.zeros_like(here.gradient), jnp.zeros((), here.space.dtype))
     extra = optax.tree.sub(here.gradient, linear.pull(linear.outputs))
     unit, peak = vectors.unit_peak(extra)
+    pull = vectors.dot(unit, here.point)
     # This is λ for λθ on any of the entries, and more than the curvature of a gentler penalty.
-    curvature = peak * divide(vectors.dot(unit, unit), _absolute_dot(unit, here.point))
-    return _Penalty(extra, jax.lax.stop_gradient(jnp.where(jnp.isfinite(curvature), curvature, 0)))
+    curvature = peak * divide(vectors.dot(unit, unit), pull)
+    # A ridge draws every entry towards 0.
+    is_ridge = (pull > 0.99 * _absolute_dot(unit, here.point)) & jnp.isfinite(curvature)
+    return _Penalty(extra, jax.lax.stop_gradient(jnp.where(is_ridge, curvature, 0)))
 
 
 def _absolute_dot(x: Vector, y: Vector) -> jax.Array:
