@@ -118,7 +118,8 @@ def test_float16_zeros_give_zero(row):
 @pytest.mark.parametrize("dtype", [BF16, jnp.float16])
 def test_weight_decay_survives_under_a_wrapper(standard_promotion, wrapper, adamw, dtype):
     tx, ones = adamw(1e-3, weight_decay=0.1), ONES.astype(dtype)
-    params, _, _ = constant(wrapper(tx), ones, 0 * ones, 1000)
+    # Under jit, the unused stack of updates is dropped. In bfloat16, a CPU copies it at each step.
+    params = jax.jit(lambda p: constant(wrapper(tx), p, 0 * p, 1000)[0])(ones)
     assert np.float64(params).mean() == pytest.approx(0.905, abs=2e-3)
     assert bool(ot.explain(tx, ones).warnings) == (adamw is optax.adamw)
 

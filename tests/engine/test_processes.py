@@ -1,3 +1,4 @@
+import os
 import socket
 import subprocess
 import sys
@@ -6,6 +7,25 @@ from pathlib import Path
 import numpy as np
 
 from tests.helpers import FULL
+
+LOWER = """
+import jax, optim_transforms as ot
+x = jax.ShapeDtypeStruct((4, 6), "bfloat16")
+buffers = dict.fromkeys("abc", ot.Buffer(dtype="bfloat16"))
+tx = ot.leafwise(lambda g, a, b, c: (g, {"a": b, "b": c, "c": a}), buffers)
+print(jax.jit(tx.update).lower(x, jax.eval_shape(tx.init, x), x).as_text())
+"""
+
+
+@FULL
+def test_every_process_traces_the_same_program():
+    programs = {
+        subprocess.check_output(
+            [sys.executable, "-c", LOWER], env=os.environ | {"PYTHONHASHSEED": seed}
+        )
+        for seed in "123"
+    }
+    assert len(programs) == 1
 
 
 @FULL
