@@ -7,6 +7,8 @@ nav:
       - training.md
       - frameworks.md
       - compare.md
+      - scale-up.md
+      - trainers.md
       - long-runs.md
       - fine-tuning.md
       - memory.md

@@ -103,8 +103,17 @@ def _draw_searches(
         shown += ranked[:3] + [score for score in ranked if score <= worst]
     axes.set(xlabel=keyword, title="Final score on seed 0")
     if keyword == LEARNING_RATE:
-        axes.set(xlabel="Peak learning rate", xscale="log")
+        axes.set_xlabel("Peak learning rate")
+        axes.set_xscale("log", base=2)
+        _label_learning_rates(axes, searches)
     _fit(axes, shown)
+
+
+def _label_learning_rates(axes: Axes, searches: Mapping[str, Search]) -> None:
+    """Puts the ticks at some of the learning rates that were tried."""
+    tried = sorted({rate for search in searches.values() for rate in search.along(LEARNING_RATE)})
+    axes.xaxis.set_major_locator(ticker.FixedLocator(tried, nbins=4))
+    axes.xaxis.set(major_formatter="{x:.3g}", minor_locator=ticker.NullLocator())
 
 
 def _fit(axes: Axes, scores: Iterable[float]) -> None:
@@ -122,3 +131,4 @@ def _fit(axes: Axes, scores: Iterable[float]) -> None:
             axes.yaxis.set(major_formatter="{x:g}", minor_formatter=ticker.NullFormatter())
     else:
         axes.set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
+        axes.ticklabel_format(axis="y", useOffset=False)
