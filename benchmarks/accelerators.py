@@ -72,7 +72,8 @@ def devices(target: str) -> list[Any]:
 
 
 def _record(steps: dict[str, Any], params: dict[str, Any], **extra: Any) -> dict[str, Any]:
-    record, largest = {}, max(leaf.size for leaf in params.values())
+    record = {}
+    largest = max(leaf.size for leaf in params.values())
     for prefix, tx in steps.items():
         compiled = compile_step(tx, params, **extra)
         record[f"{prefix}GB"] = round(compiled.temporary_bytes / 1e9, 2)
@@ -84,7 +85,8 @@ def _record(steps: dict[str, Any], params: dict[str, Any], **extra: Any) -> dict
 
 def first_order(optimizer: str, layout_name: str, devices: list[Any]) -> dict[str, Any]:
     """Ours beside Optax's, on one layout."""
-    layout, (ours, theirs) = LAYOUTS[layout_name], ROWS[optimizer]
+    layout = LAYOUTS[layout_name]
+    ours, theirs = ROWS[optimizer]
     params = layout.params(EXPERTS if layout.kind == "experts" else DENSE, devices, AxisType.Auto)
     return _record({"": ours, "Optax ": theirs}, params)
 

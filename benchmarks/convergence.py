@@ -151,30 +151,27 @@ def summary(records: list[report.Record], dtype: str, solver: str) -> report.Rec
     }
 
 
-SETS = {"mgh": mgh}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--set", choices=SETS, default="mgh")
-    parser.add_argument("--problems", nargs="+", help="only these of the set")
+    parser.add_argument("--problems", nargs="+", choices=mgh.PROBLEMS, default=list(mgh.PROBLEMS))
+    parser.add_argument("--times", nargs="+", type=float, default=[1, 10, 100], help="each start")
     parser.add_argument("--solvers", nargs="+", choices=SOLVERS, default=list(SOLVERS))
     parser.add_argument("--dtypes", nargs="+", default=["float32", "float64"])
     parser.add_argument("--json", type=Path, default=Path("convergence.json"))
     args = parser.parse_args()
-    chosen = SETS[args.set]
     records = []
     with np.errstate(all="ignore"):
-        for name in args.problems or chosen.PROBLEMS:
-            problem = chosen.PROBLEMS[name]
-            records += runs(name, problem, chosen.starts(problem), args.solvers, args.dtypes)
+        for name in args.problems:
+            problem = mgh.PROBLEMS[name]
+            starts = mgh.starts(problem, args.times)
+            records += runs(name, problem, starts, args.solvers, args.dtypes)
     totals = [summary(records, dtype, solver) for dtype in args.dtypes for solver in args.solvers]
     wrong = [
         each
         for each in records
         if each["solver"] == "least_squares" and each["claims"] != each["minimum"]
     ]
-    report.show(args.set, totals)
+    report.show("Moré, Garbow and Hillstrom's problems", totals)
     if wrong:
         report.show("Where least_squares and the judge disagree", wrong)
     report.save(args.json, {"totals": totals, "runs": records})

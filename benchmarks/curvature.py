@@ -107,7 +107,8 @@ def _seconds(call: Callable[[], Any]) -> float:
 
 def with_jax(solver: Solver, problem: Problem) -> list[tuple[float, float, float]]:
     """The steps, the seconds and the error of each run."""
-    (init, step), count = solver, len(problem.starts)
+    init, step = solver
+    count = len(problem.starts)
     runs = [
         (*run, index) for index, run in enumerate(zip(problem.starts, problem.batches, strict=True))
     ]
@@ -170,8 +171,10 @@ def scipy_fitter(residuals: Any, like: Any, most_steps: int) -> Callable[..., An
 
 
 def with_scipy(problem: Problem) -> list[tuple[float, float, float]]:
-    fit, results = scipy_fitter(problem.residuals, problem.starts[0], problem.most_steps), []
-    unravel, error = jax.flatten_util.ravel_pytree(problem.starts[0])[1], jax.jit(problem.error)
+    fit = scipy_fitter(problem.residuals, problem.starts[0], problem.most_steps)
+    results = []
+    unravel = jax.flatten_util.ravel_pytree(problem.starts[0])[1]
+    error = jax.jit(problem.error)
     for index, (start, batch) in enumerate(zip(problem.starts, problem.batches, strict=True)):
         w, steps = fit(start, batch, is_done=lambda p, i=index: error(p, i) <= problem.target)
         results.append(
@@ -182,7 +185,8 @@ def with_scipy(problem: Problem) -> list[tuple[float, float, float]]:
 
 def curve_fits(fit: fits.Fit, starts: Any, seeds: Any, **options: Any) -> Problem:
     """The target is four digits of what SciPy finds from the true parameters."""
-    truth, batches = np.array(fit.truth), {seed: fit.data(seed) for seed in set(seeds)}
+    truth = np.array(fit.truth)
+    batches = {seed: fit.data(seed) for seed in set(seeds)}
     fitter = scipy_fitter(fit.residuals, truth, 1000)
     best = {seed: fitter(truth, batch)[0] for seed, batch in batches.items()}
     every = jnp.array([best[seed] for seed in seeds])
@@ -197,7 +201,8 @@ def curve_fits(fit: fits.Fit, starts: Any, seeds: Any, **options: Any) -> Proble
 
 
 def problems() -> dict[str, Callable[[], list[Problem]]]:
-    rational, points = fits.FITS["rational"], jnp.linspace(-1, 1, 66)[1:-1]
+    rational = fits.FITS["rational"]
+    points = jnp.linspace(-1, 1, 66)[1:-1]
     near = np.array(rational.truth) * 2 ** np.random.default_rng(0).uniform(-1, 1, (1000, 4))
     networks = [fits.network(jax.random.key(seed), 1, 32, 1) for seed in range(3)]
     return {
@@ -249,7 +254,8 @@ def compare(group: list[Problem], without: list[str]) -> list[report.Record]:
 
 def digits() -> list[report.Record]:
     """300 steps in float32. The least-squares solvers and L-BFGS cannot take these minibatches."""
-    data, records = jax.tree.map(jnp.asarray, fits.digits()), []
+    data = jax.tree.map(jnp.asarray, fits.digits())
+    records = []
     params = optax.tree.cast(fits.network(jax.random.key(0), 64, 32, 10), jnp.float32)
     natural = ot.natural_gradient(
         1.0, fits.logits, "categorical", adaptive=True, loss=fits.cross_entropy
@@ -261,12 +267,11 @@ def digits() -> list[report.Record]:
                     fits.train, tx, fits.cross_entropy, batch_at=fits.sampler(data, size), steps=300
                 )
             )
-            compiled, start = run.lower(params).compile(), time.perf_counter()
+            compiled = run.lower(params).compile()
+            start = time.perf_counter()
             trained = jax.block_until_ready(compiled(params))[0]
-            seconds, right = (
-                time.perf_counter() - start,
-                fits.logits(trained, data).argmax(-1) == data[1],
-            )
+            seconds = time.perf_counter() - start
+            right = fits.logits(trained, data).argmax(-1) == data[1]
             loss = fits.cross_entropy(trained, jax.tree.map(lambda x: x[: fits.TRAINED], data))
             records.append(
                 {"optimizer": name, "batch": size, "seconds": seconds, "training loss": float(loss)}
@@ -284,7 +289,8 @@ def main() -> None:
     )
     parser.add_argument("--without", nargs="+", default=[], help="solvers whose names hold these")
     parser.add_argument("--json", type=Path, default=Path("curvature.json"))
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     for name in args.problems:
         results[name] = digits() if name == "digits" else compare(groups[name](), args.without)
         report.show(name, results[name])

@@ -22,7 +22,8 @@ from benchmarks.workloads import HIDDEN
 
 
 def _layouts() -> dict[str, Any]:
-    count, layouts = jax.device_count(), {"one device": jax.devices()[0]}
+    count = jax.device_count()
+    layouts = {"one device": jax.devices()[0]}
     for kind in (AxisType.Auto, AxisType.Explicit):
         line = jax.make_mesh((count,), ("x",), axis_types=(kind,))
         layouts[f"replicated, {kind.name}"] = NamedSharding(line, PartitionSpec())
@@ -35,7 +36,9 @@ def _layouts() -> dict[str, Any]:
 
 def measure(tx: Any, rounds: int) -> list[Any]:
     """A record for each layout."""
-    grads, runners, refused = workloads.SHARDED.random(0), {}, []
+    grads = workloads.SHARDED.random(0)
+    runners = {}
+    refused = []
     for layout, sharding in _layouts().items():
         try:
             runners[layout] = jax_runner(tx, grads, partial(jax.device_put, device=sharding))
@@ -46,7 +49,8 @@ def measure(tx: Any, rounds: int) -> list[Any]:
         runner.step()
         firsts.append(np.concatenate([runner.read(name).ravel() for name in grads]))
     steps = [runner.step for runner in runners.values()]
-    wall, cpu = alternate(steps, rounds), alternate(steps, rounds, time.process_time)
+    wall = alternate(steps, rounds)
+    cpu = alternate(steps, rounds, time.process_time)
     return [
         {
             "layout": layout,

@@ -65,7 +65,8 @@ FITS = {
 
 def distance(w: jax.Array, best: jax.Array) -> jax.Array:
     """The largest relative error. Two terms may have changed places, and a width its sign."""
-    ours, theirs = jnp.sort(jnp.abs(w)), jnp.sort(jnp.abs(best))
+    ours = jnp.sort(jnp.abs(w))
+    theirs = jnp.sort(jnp.abs(best))
     return jnp.max(jnp.abs(ours - theirs) / theirs)
 
 
@@ -137,7 +138,8 @@ def train(tx: Any, loss: Any, params: Any, batch_at: Callable[[Any], Any], steps
     """The last parameters and state, and the loss before each step."""
 
     def step(carry: Any, taken: jax.Array) -> Any:
-        (params, state), batch = carry, batch_at(taken)
+        params, state = carry
+        batch = batch_at(taken)
         value, grads = jax.value_and_grad(loss)(params, batch)
         updates, state = tx.update(grads, state, params, batch=batch)
         return (optax.apply_updates(params, updates), state), value

@@ -14,10 +14,13 @@ from benchmarks import report
 from optim_transforms.demo import text, training, transformer
 from optim_transforms.demo.contenders import CONTENDERS
 
-SEEDS, STEPS = range(1, 6), training.STEPS
-TUNED, CORPUS = CONTENDERS["adamw"], text.split(text.python_manual())
+SEEDS = range(1, 6)
+STEPS = training.STEPS
+TUNED = CONTENDERS["adamw"]
+CORPUS = text.split(text.python_manual())
 # At these steps the batch's loss is multiplied by a factor.
-HUGE, NAN = {100: 1e6, 101: 1e3, 250: 1e12}, {150: np.nan, 300: np.nan}
+HUGE = {100: 1e6, 101: 1e3, 250: 1e12}
+NAN = {150: np.nan, 300: np.nan}
 
 
 def weighted_loss(params: Any, batch: Any, dtype: Any) -> Any:
@@ -34,8 +37,10 @@ def measure(name: str, guard: Any, faults: dict[int, float], dtype: Any) -> repo
         tx = TUNED.recipe(schedule, **settings)
         return tx if guard is None else ot.guarded(tx, **guard)
 
-    contender, loss = TUNED._replace(recipe=recipe), partial(weighted_loss, dtype=dtype)
-    ends, skips = [], []
+    contender = TUNED._replace(recipe=recipe)
+    loss = partial(weighted_loss, dtype=dtype)
+    ends = []
+    skips = []
     for seed in SEEDS:
         run = contender.start(loss, transformer.init(seed), batches(seed, faults), STEPS)
         run.advance(STEPS)
@@ -58,7 +63,8 @@ RUNS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("guard.json"))
-    args, title = parser.parse_args(), f"validation loss after {STEPS} batches, on five seeds"
+    args = parser.parse_args()
+    title = f"validation loss after {STEPS} batches, on five seeds"
     records = [measure(name, *run) for name, run in RUNS.items()]
     report.show(title, records)
     report.save(args.json, {title: records})

@@ -17,7 +17,8 @@ from benchmarks import report
 from optim_transforms.demo import text, training, transformer
 from optim_transforms.demo.contenders import CONTENDERS
 
-SEEDS, BF16 = (1, 2, 3), jnp.bfloat16
+SEEDS = (1, 2, 3)
+BF16 = jnp.bfloat16
 TUNED = CONTENDERS["adamw"]
 _half_adamw = partial(TUNED.recipe, mu_dtype=BF16, nu_dtype=BF16)
 _optax_adamw = partial(optax.adamw, **TUNED.recipe.keywords)
@@ -38,11 +39,14 @@ RUNS = {
 
 
 def measure(rate: float, steps: int) -> list[report.Record]:
-    corpus, losses, records = text.split(text.python_manual()), {}, []
+    corpus = text.split(text.python_manual())
+    losses = {}
+    records = []
     for name, (dtype, recipe) in RUNS.items():
         # A traced float32 b1 would turn Optax's bfloat16 moment into float32.
         fixed = partial(recipe, b1=TUNED.settings["b1"])
-        contender, losses[name] = TUNED._replace(recipe=fixed, settings={"rate": rate}), []
+        contender = TUNED._replace(recipe=fixed, settings={"rate": rate})
+        losses[name] = []
         for seed in SEEDS:
             params = optax.tree.cast(transformer.init(seed), dtype)
             (last,) = training.train(contender, params, corpus, seed, steps)
@@ -59,7 +63,8 @@ def main() -> None:
     parser.add_argument("--rate", type=float, nargs="+", default=[1e-4, TUNED.settings["rate"]])
     parser.add_argument("--steps", type=int, default=training.STEPS)
     parser.add_argument("--json", type=Path, default=Path("half_precision.json"))
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     for rate in args.rate:
         title = f"{args.steps} steps at a peak rate of {rate}, seeds {SEEDS}"
         results[title] = measure(rate, args.steps)

@@ -25,7 +25,8 @@ NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "7_fine_tuning.ipynb"
 
 
 def demo() -> list[report.Record]:
-    corpus, records = text.split(text.python_manual()), []
+    corpus = text.split(text.python_manual())
+    records = []
     for name in ("adamw", "adamw8", "muon", "muon8"):
         losses = {}
         for seed in SEEDS:
@@ -52,7 +53,8 @@ def fine_tuning() -> list[report.Record]:
         adamw = ot.adamw(rate, mu_dtype=dtype, nu_dtype=dtype)
         tx = ot.grouped(adamw, frozen=["wte.*", "wpe.*"], max_norm=1.0)
         params = {name: jnp.asarray(x, jnp.float32) for name, x in book["pretrained"].items()}
-        state, size = tx.init(params), ot.explain(tx, params).total_bytes
+        state = tx.init(params)
+        size = ot.explain(tx, params).total_bytes
         for batch in book["batches"]:
             params, state = step(tx, params, state, batch)
         loss = float(book["evaluate"](params))
@@ -65,7 +67,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--json", type=Path, default=Path("int8.json"))
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     for part in args.parts:
         results[part] = parts[part]()
         report.show(part, results[part])

@@ -29,8 +29,10 @@ class Model(NamedTuple):
     experts: int = 0
 
     def matrices(self) -> dict[str, tuple[int, ...]]:
-        d, each = self.width, (self.experts,) * bool(self.experts)
-        wide, tall = (*each, d, self.hidden), (*each, self.hidden, d)
+        d = self.width
+        each = (self.experts,) * bool(self.experts)
+        wide = (*each, d, self.hidden)
+        tall = (*each, self.hidden, d)
         mlp = {"gate": wide, "up": wide, "down": tall}
         attention = {"q": (d, d), "k": (d, self.keys), "v": (d, self.keys), "o": (d, d)}
         return mlp if self.experts else attention | mlp
@@ -110,7 +112,8 @@ def compile_step(tx: Any, params: dict[str, Any], **extra: Any) -> Compiled:
     whole = NamedSharding(some.mesh, PartitionSpec()) if isinstance(some, NamedSharding) else some
 
     def placed(path: Any, buffer: Any) -> jax.ShapeDtypeStruct:
-        param, place = params.get(getattr(path[-1], "key", None)), whole
+        param = params.get(getattr(path[-1], "key", None))
+        place = whole
         if param is not None and isinstance(some, NamedSharding):
             pairs = zip(param.sharding.spec, buffer.shape, strict=False)
             place = NamedSharding(
@@ -127,7 +130,8 @@ def compile_step(tx: Any, params: dict[str, Any], **extra: Any) -> Compiled:
     start = time.perf_counter()
     jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=places)
     compiled = jitted.lower(params, state, params, extra).compile()
-    seconds, text = time.perf_counter() - start, compiled.as_text()
+    seconds = time.perf_counter() - start
+    text = compiled.as_text()
     temporary = compiled.memory_analysis().temp_size_in_bytes
     return Compiled(temporary, count_collectives(text), _largest_gather(text), seconds)
 

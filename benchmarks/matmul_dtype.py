@@ -72,8 +72,9 @@ def errors() -> list[report.Record]:
 
 def losses() -> list[report.Record]:
     """The demo's last validation loss, over the seeds."""
-    corpus, records = text.split(text.python_manual()), []
-    for name, dtype in itertools.product(("muon", "recipe"), DTYPES):
+    corpus = text.split(text.python_manual())
+    records = []
+    for name, dtype in itertools.product(("muon", "zolotarev"), DTYPES):
         tuned = CONTENDERS[name]
         contender = tuned._replace(recipe=partial(tuned.recipe, matmul_dtype=DTYPES[dtype]))
         runs = (training.train(contender, transformer.init(seed), corpus, seed) for seed in SEEDS)
@@ -88,7 +89,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--json", type=Path, default=Path("matmul_dtype.json"))
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     for name in args.tables:
         results[name] = tables[name]()
         report.show(name, results[name])

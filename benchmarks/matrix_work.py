@@ -69,7 +69,8 @@ class _Counter:
 
     def __init__(self, module: Any, platform: str) -> None:
         self.functions = {op.attributes["sym_name"].value: op for op in module.body.operations}
-        self.platform, self.work = platform, 0
+        self.platform = platform
+        self.work = 0
 
     def call(self, name: str, arguments: list[Any]) -> list[Any]:
         return self._region(self.functions[name].regions[0], arguments, {})
@@ -109,7 +110,8 @@ class _Counter:
         return [_ON_INTEGERS[name](*inputs)] if name in _ON_INTEGERS and None not in inputs else []
 
     def _product(self, op: Any) -> int:
-        left, attributes = op.operands[0].type, op.get_asm(print_generic_op_form=True)
+        left = op.operands[0].type
+        attributes = op.get_asm(print_generic_op_form=True)
         summed = re.search(r"lhs_contracting_dimensions = \[(.*?)\]", attributes)[1]
         length = math.prod(left.shape[int(axis)] for axis in summed.split(","))
         precision = [*re.findall(r"HIGHEST|HIGH", attributes), "DEFAULT"][0]

@@ -4,7 +4,7 @@ Each function gives the residuals at x. `xp` is `jax.numpy`, or NumPy for a wide
 paper leaves the size open, the start sets it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -275,7 +275,7 @@ def chebyquad(x: Array, xp: ModuleType) -> Array:
     return xp.mean(xp.stack(polynomials[1:]), 1) - np.array(integrals)
 
 
-def starts(problem: Problem) -> np.ndarray:
-    """1, 10 and 100 times the start. As in MINPACK, a start of zeros gives tens and hundreds."""
+def starts(problem: Problem, times: Sequence[float]) -> np.ndarray:
+    """Multiples of the start. As in MINPACK, ten times a start of zeros is all tens."""
     base = problem.start if problem.start.any() else np.ones_like(problem.start)
-    return np.stack([problem.start, 10 * base, 100 * base])
+    return np.stack([problem.start if each == 1 else each * base for each in times])

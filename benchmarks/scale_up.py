@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from matplotlib import pyplot
+from matplotlib import pyplot, ticker
 
 import optim_transforms as ot
 from benchmarks import report, tasks
@@ -30,7 +30,9 @@ MOMENTUM = {"AdamW": "b1", "Muon": "momentum"}
 MODELS = {"transformer": (tasks.language_model, 32), "residual network": (tasks.residual, 8)}
 # Multiples of the small model's width and depth.
 SIZES = {"small": (1, 1), "wide": (6, 1), "deep": (1, 8), "both": (3, 4)}
-PLAIN, FACTORS, CONSTANT_DECAY = "no factors", "factors", "factors, constant decay"
+PLAIN = "no factors"
+FACTORS = "factors"
+CONSTANT_DECAY = "factors, constant decay"
 
 Optimizer = Callable[..., optax.GradientTransformation]
 
@@ -121,6 +123,8 @@ def plot(results: Mapping[str, report.Record], path: Path) -> None:
     )  # fmt: skip
     colours = dict(zip(SIZES, ["#000000", "#0072B2", "#D55E00", "#009E73"], strict=True))
     for column, (title, result) in zip(grid.T, results.items(), strict=True):
+        small = means(result["sweeps"]["small"][PLAIN])
+        highest = max(small.values()) + 0.5
         for axes, way in zip(column, (PLAIN, FACTORS), strict=True):
             for size, ways in result["sweeps"].items():
                 losses = means(ways.get(way, ways[PLAIN]))
@@ -129,9 +133,13 @@ def plot(results: Mapping[str, report.Record], path: Path) -> None:
                 best = min(losses, key=losses.__getitem__)
                 axes.scatter(best, losses[best], s=70, facecolors="none", edgecolors=colours[size])
             axes.axvline(result["learning rate"], color="grey", linestyle=":")
-            axes.set(xscale="log")
+            axes.set_xscale("log")
+            axes.set_xticks(result["learning rate"] * 4.0 ** np.arange(-1, 1))
+            axes.xaxis.set(major_formatter="{x:g}", minor_locator=ticker.NullLocator())
             axes.set_title(f"{title}\n{way}", fontsize="medium")
             axes.spines[["top", "right"]].set_visible(False)
+        # A run that blows up must not flatten the others.
+        column[0].set_ylim(top=min(column[0].get_ylim()[1], highest))
     figure.supylabel("Held-out loss", fontsize="medium")
     for axes in grid[-1]:
         axes.set_xlabel("Peak learning rate")

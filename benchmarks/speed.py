@@ -35,7 +35,9 @@ WIDTHS = (512, 1024, 2048, 4096, 8192)
 # This leaves over a minute of the eight for the imports and for a last compilation.
 MINUTES = 6.5
 # A step is repeated this often and for this long, unless that has taken too long.
-LEAST_CALLS, LEAST_SECONDS, MOST_SECONDS = 4, 0.5, 20
+LEAST_CALLS = 4
+LEAST_SECONDS = 0.5
+MOST_SECONDS = 20
 # An accelerator raises an error when its memory runs out, but a host may end the process.
 MOST_HOST_BYTES = 8e9
 

@@ -23,7 +23,8 @@ from benchmarks.runners import Runner, alternate, jax_runner, torch_runner
 from benchmarks.workloads import HIDDEN, Arrays, Workload
 from tests import references
 
-RATE, BF16 = 1e-3, jnp.bfloat16
+RATE = 1e-3
+BF16 = jnp.bfloat16
 # A step of more seconds is timed once. PyTorch's Muon takes minutes on a CPU without bfloat16.
 TOO_SLOW = 60
 
@@ -57,7 +58,8 @@ def _rollfast(grads: Arrays) -> Runner:
 def _suites() -> dict[str, tuple[Workload, int, dict[str, Entry]]]:
     """For each suite: its workload, the steps that make one timing, and its entries."""
     adamw = partial(references.adam, rate=RATE, weight_decay=1e-4)
-    sgd, rmsprop = partial(references.sgd, rate=RATE, momentum=0.9), references.rmsprop
+    sgd = partial(references.sgd, rate=RATE, momentum=0.9)
+    rmsprop = references.rmsprop
     muon = partial(references.muon, rate=RATE)
     optax_muon = optax.contrib.muon(RATE, consistent_rms=0.2)
     torch_muon = {"lr": RATE, "weight_decay": 0, "adjust_lr_fn": "match_rms_adamw"}
@@ -230,14 +232,17 @@ def _first_move(runner: Runner, entry: Entry, grads: Arrays) -> tuple[float | No
 
 def measure(workload: Workload, repeats: int, entries: dict[str, Entry], rounds: int) -> list[Any]:
     """A record for each entry."""
-    grads, runners, records = workload.random(0), {}, {}
+    grads = workload.random(0)
+    runners = {}
+    records = {}
     for name, entry in entries.items():
         jax.clear_caches()  # so that no entry's compile time gains from another's
         try:
             runners[name] = entry.build(grads)
         except ImportError:
             records[name] = {"optimizer": name, "step ms": "not installed"}
-    errors, seconds = {}, {}
+    errors = {}
+    seconds = {}
     for name, runner in runners.items():
         errors[name], first = _first_move(runner, entries[name], grads)
         if first > TOO_SLOW:

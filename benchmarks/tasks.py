@@ -113,7 +113,8 @@ class _Recurrent(nn.Module):
 
 def recurrent() -> Task:
     """A GRU on the demo's text, by its validation loss."""
-    corpus, model = text.split(text.python_manual()), _Recurrent()
+    corpus = text.split(text.python_manual())
+    model = _Recurrent()
 
     def loss(params: Any, windows: jax.Array) -> jax.Array:
         logits = model.apply(params, windows[:, :-1])

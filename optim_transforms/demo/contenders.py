@@ -1,30 +1,14 @@
-"""The optimizers on offer, at the settings that benchmarks/time_to_loss.py finds."""
+"""The optimizers on offer, each tuned on the default text."""
 
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 
 import optim_transforms as ot
-from optim_transforms._core.types import AnyTransformation, ScalarOrSchedule, Schedule
-from optim_transforms.demo.training import Contender
+from optim_transforms.demo.training import Contender, Recipe
 
 
-def recommended(
-    schedule: Schedule, momentum: ScalarOrSchedule, **options: Any
-) -> AnyTransformation:
-    """The recipe that docs/training.md recommends for transformers."""
-    return ot.normuon(
-        schedule,
-        momentum,
-        weight_decay=0.2,
-        coefficients=ot.zolotarev(1),
-        fallback=ot.adam(schedule, b1=0.6, b2=0.95),
-        **options,
-    )
-
-
-def _tuned(title: str, recipe: Any, **settings: float) -> Contender:
+def _tuned(title: str, recipe: Recipe, **settings: float) -> Contender:
     return Contender(title, recipe, settings)
 
 
@@ -42,7 +26,7 @@ CONTENDERS = {
     "adamw": _tuned("AdamW", _adamw, rate=0.004, b1=0.6),
     "nadam": _tuned("NAdam", partial(ot.nadam, b2=0.95), rate=0.00566, b1=0.8),
     "muon": _tuned("Muon", _muon, rate=0.032, momentum=0.6),
-    "recipe": _tuned("Our recipe", recommended, rate=0.0453, momentum=0.8),
+    "recipe": _tuned("Muon, our recipe", ot.muon, rate=0.032, momentum=0.8, weight_decay=0.3),
     "zolotarev": _tuned("Muon, Zolotarev", _zolotarev, rate=0.064, momentum=0.8),
     "adamuon": _tuned("AdaMuon", partial(ot.adamuon, weight_decay=0.1), rate=0.0226, momentum=0.8),
     "normuon": _tuned("NorMuon", partial(ot.normuon, weight_decay=0.1), rate=0.032, momentum=0.8),
@@ -61,4 +45,4 @@ CONTENDERS |= {
     )
     for name, buffers in (("adamw", ("mu_dtype", "nu_dtype")), ("muon", ("mu_dtype",)))
 }
-DEFAULT = ("sgd", "adamw", "muon", "recipe")
+DEFAULT = ("sgd", "adamw", "recipe", "zolotarev")

@@ -9,7 +9,7 @@ examined to second order:
 3. A straight step cannot follow a curved valley. So while the model promises anything, and each
    rest is lower than the last, the search takes the model's step on trust and goes on.
 
-The answer is the lowest rest.
+The answer is the lowest rest. Of two that the loss cannot tell apart, a minimum wins.
 """
 
 from typing import NamedTuple
@@ -30,6 +30,9 @@ _FIRST_INTERVAL = 30
 _INTERVAL = 10
 # Along a valley that flattens out, up to this many times Newton's promise is still to be gained.
 _PLAINLY = 64
+# A trial step moves an entry by at most this many times its size. A longer one may gain through the
+# other entries, and leave this one on a plateau.
+_FURTHEST = 100
 
 
 class Answer(NamedTuple):
@@ -99,27 +102,37 @@ def _examined(problem: Problem, search: _Search) -> _Search:
     # damped step has taken that rounding out of the residuals that it predicted.
     weights = jnp.where(search.is_stalled, search.predicted / model.unit, model.residuals)
     quadratic, best = _explore(model, weights)
-    rest, leap = _rest_and_leap(model, quadratic)
+    noise = _noise_of_loss(model, quadratic)
+    rest, leap = _rest_and_leap(model, quadratic, noise)
 
     is_at_rest = search.is_stalled & (best.fall == 0)
-    is_lowest = is_at_rest & (model.unit * jnp.sqrt(2 * model.loss) < search.lowest_rest.height)
+    to_beat = search.lowest_rest.height
+    is_lowest = is_at_rest & (_height(model, model.loss) < to_beat)
+    is_as_low = is_at_rest & (_height(model, model.loss - noise) < to_beat)
+    wins_tie = is_as_low & rest.is_minimum & ~search.lowest_rest.is_minimum
     leaps = is_lowest & jnp.any(leap != search.x)
     x = jnp.where(leaps, leap, best.x)
     return search._replace(
         x=x,
         sizes=jnp.maximum(search.sizes, jnp.abs(x)),
         damping=bounded(search.damping / 1000, search.damping, search.is_stalled),
-        lowest_rest=optax.tree.where(is_lowest, rest, search.lowest_rest),
+        lowest_rest=optax.tree.where(is_lowest | wins_tie, rest, search.lowest_rest),
         steps=search.steps + 1,
         is_stalled=jnp.array(False),
         is_done=is_at_rest & ~leaps,
     )
 
 
-def _rest_and_leap(model: LocalModel, quadratic: Quadratic) -> tuple[Answer, jax.Array]:
+def _height(model: LocalModel, loss: jax.Array) -> jax.Array:
+    """The norm of the residuals at this scaled loss. Unlike the loss, it cannot overflow."""
+    return model.unit * jnp.sqrt(2 * jnp.maximum(loss, 0))
+
+
+def _rest_and_leap(
+    model: LocalModel, quadratic: Quadratic, noise: jax.Array
+) -> tuple[Answer, jax.Array]:
     """The answer if the search rests here, and where it goes on trust, which may be nowhere."""
     x = model.x
-    noise = _noise_of_loss(model, quadratic)
     is_minimum = _is_finite(model) & (quadratic.promise <= noise)
 
     # The loss cannot judge Newton's last step, which still doubles the digits of the parameters.
@@ -135,7 +148,7 @@ def _rest_and_leap(model: LocalModel, quadratic: Quadratic) -> tuple[Answer, jax
     leap = jnp.select([model.loss <= noise, slopes, bends], [x, newton, x + downhill], x)
     # Rounding can also look like curvature, so that leap must gain more than rounding.
     to_beat = jnp.where(bends & (model.loss > noise), model.loss - noise, model.loss)
-    rest = Answer(polished, height=model.unit * jnp.sqrt(2 * to_beat), is_minimum=is_minimum)
+    rest = Answer(polished, height=_height(model, to_beat), is_minimum=is_minimum)
     return rest, model.problem.clip(leap)
 
 
@@ -197,6 +210,8 @@ def _backtrack(
         [quadratic.newton, quadratic.gauss_newton, quadratic.downhill, -quadratic.downhill]
     )
     steps = jnp.where(jnp.isfinite(steps), steps, 0)
+    growth = jnp.max(divide(jnp.abs(steps), model.sizes[None]), 1, keepdims=True)
+    steps /= jnp.maximum(growth / _FURTHEST, 1)
     hope = jnp.maximum(quadratic.promise, quadratic.hope)
 
     def candidate(step: jax.Array) -> _Candidate:

@@ -66,6 +66,23 @@ def test_the_flag_agrees_with_scipy_going_on_from_the_fit(x64, standard_promotio
     assert runs[0]["minimum"]
 
 
+@FULL
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("bard", "float64"),  # Newton's step would leave two entries on a plateau
+        ("powell_badly_scaled", "float32"),  # of two rests that tie, only the later shows a minimum
+    ],
+)
+def test_the_flag_is_right_from_far_off(x64, standard_promotion, name, dtype):
+    problem = mgh.PROBLEMS[name]
+    with np.errstate(all="ignore"):
+        (run,) = convergence.runs(
+            name, problem, mgh.starts(problem, [100]), ["least_squares"], [dtype]
+        )
+    assert run["claims"] == run["minimum"]
+
+
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=FULL)])
 def test_a_minimum_at_which_the_jacobian_vanishes(x64, dtype):
     solve = jax.vmap(lambda x: ot.least_squares(lambda x, _: x**2 + 5, x))

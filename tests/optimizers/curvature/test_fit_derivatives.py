@@ -64,8 +64,10 @@ def test_the_gradient_of_a_jitted_batch_and_the_hessian(x64):
 
 
 def test_forward_from_an_exact_fit_in_float32():
+    x = np.float32(X)  # JAX would remember X itself as float32, and use that in the other tests.
+
     def line(y):
-        return ot.least_squares(lambda w, y: w[0] + w[1] * X - y, jnp.array([1.0, 0]), y).params
+        return ot.least_squares(lambda w, y: w[0] + w[1] * x - y, jnp.array([1.0, 0]), y).params
 
     expected = np.linalg.pinv(np.stack([1 + 0 * X, X], 1))
     np.testing.assert_allclose(jax.jit(jax.jacfwd(line))(jnp.ones(12)), expected, atol=1e-6)
