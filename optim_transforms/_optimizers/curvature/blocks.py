@@ -206,29 +206,48 @@ def levenberg_marquardt(
 
 
 class _Penalty(NamedTuple):
-    """A term of the user's loss that shows only in the gradient. Only a ridge has a curvature."""
+    """A term of the user's loss that shows only in the gradient.
+
+    Attributes:
+        gradient: Its gradient.
+        strengths: If it is a ridge, each entry's λ. Otherwise zeros.
+        curvature: One λ for all entries, which the solver can add to its damping.
+    """
 
     gradient: Vector
+    strengths: Vector
     curvature: jax.Array
+
+    def bend(self, step: Vector) -> jax.Array:
+        """The part of `rise` that is of second order."""
+        return vectors.dot(step, optax.tree.mul(self.strengths, step)) / 2
 
     def rise(self, step: Vector) -> jax.Array:
         """How much it grows over `step`."""
-        return vectors.dot(step, optax.tree.add_scale(self.gradient, self.curvature / 2, step))
+        return vectors.dot(step, self.gradient) + self.bend(step)
 
 
 def _penalty_in(here: System) -> _Penalty:
     """What the gradient holds beyond Jᵀr, where there are residuals."""
     linear = here.matrix.linear
     if linear is None:
-        return _Penalty(optax.tree.zeros_like(here.gradient), jnp.zeros((), here.space.dtype))
+        zeros = optax.tree.zeros_like(here.gradient)
+        return _Penalty(gradient=zeros, strengths=zeros, curvature=jnp.zeros((), here.space.dtype))
     extra = optax.tree.sub(here.gradient, linear.pull(linear.outputs))
     unit, peak = vectors.unit_peak(extra)
     pull = vectors.dot(unit, here.point)
-    # This is λ for λθ on any of the entries, and more than the curvature of a gentler penalty.
-    curvature = peak * divide(vectors.dot(unit, unit), pull)
     # A ridge draws every entry towards 0.
-    is_ridge = (pull > 0.99 * _absolute_dot(unit, here.point)) & jnp.isfinite(curvature)
-    return _Penalty(extra, jax.lax.stop_gradient(jnp.where(is_ridge, curvature, 0)))
+    is_ridge = pull > 0.99 * _absolute_dot(unit, here.point)
+
+    def of_ridge(strength: jax.Array) -> jax.Array:
+        is_known = is_ridge & jnp.isfinite(strength) & (strength > 0)
+        return jax.lax.stop_gradient(jnp.where(is_known, strength, 0))
+
+    return _Penalty(
+        gradient=extra,
+        strengths=[of_ridge(divide(g, x)) for g, x in zip(extra, here.point, strict=True)],
+        curvature=of_ridge(peak * divide(vectors.dot(unit, unit), pull)),
+    )
 
 
 def _absolute_dot(x: Vector, y: Vector) -> jax.Array:
@@ -246,14 +265,14 @@ def _trial(
     g = here.gradient
     unit, peak = vectors.unit_peak(v)
     slope = -vectors.dot(g, step)
-    curvature = _curvature_along(here, v) + penalty.curvature
+    length = vectors.norm(step)
     # By this much the rounding of θ can move the loss.
     exposure = _absolute_dot(g, here.point) + _absolute_dot(penalty.gradient, here.point)
     return Trial(
         before=before,
         after=after,
         slope=slope,
-        predicted=slope - curvature * vectors.norm(step) * vectors.norm(step) / 2,
+        predicted=slope - _curvature_along(here, v) * length * length / 2 - penalty.bend(step),
         noise=4 * float(jnp.finfo(before.dtype).eps) * (jnp.abs(before) + exposure),
         bend=divide(vectors.dot(g, unit), vectors.dot(unit, unit)) / peak,
     )

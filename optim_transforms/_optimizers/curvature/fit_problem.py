@@ -62,17 +62,29 @@ class Problem(NamedTuple):
         is_finite = jnp.isfinite(columns)
 
         def mend(x: jax.Array) -> jax.Array:
-            return jnp.where(is_finite, columns, self.differences(self.residuals, x, sizes))
+            rough = self.differences(self.residuals, x, self.spans(columns, x, sizes))
+            return jnp.where(is_finite, columns, rough)
 
         return solvers.unless(jnp.all(is_finite), columns, mend, x)
 
-    def differences(self, function: Function, x: jax.Array, sizes: jax.Array) -> jax.Array:
+    def spans(self, columns: jax.Array, x: jax.Array, sizes: jax.Array) -> jax.Array:
+        """For each entry, the size of which a step for `differences` should be a share.
+
+        That is its own, unless it is so near 0 that the other entries' terms would round the step
+        away, as for a small baseline.
+        """
+        slopes = jnp.where(jnp.isfinite(columns), jnp.abs(columns), 0)
+        largest_term = jnp.max(jnp.abs(x)[:, None] * slopes)
+        visible = self.eps ** (1 / 6) * divide(largest_term, jnp.max(slopes, 1))
+        own = jnp.where(x != 0, jnp.abs(x), jnp.where(sizes > 0, sizes, 1))
+        return jax.lax.stop_gradient(jnp.maximum(own, visible))
+
+    def differences(self, function: Function, x: jax.Array, spans: jax.Array) -> jax.Array:
         """A row of derivatives for each entry, from two steps towards its farther bound."""
         here = jax.lax.stop_gradient(x)
-        size = jnp.where(here != 0, jnp.abs(here), jnp.where(sizes > 0, sizes, 1))
         above = self.upper - here
         below = here - self.lower
-        length = jnp.minimum(self.eps ** (1 / 3) * size, jnp.maximum(above, below) / 2)
+        length = jnp.minimum(self.eps ** (1 / 3) * spans, jnp.maximum(above, below) / 2)
         steps = jax.lax.stop_gradient(jnp.where(above >= below, length, -length))
         multiples = jnp.arange(3, dtype=x.dtype)
 

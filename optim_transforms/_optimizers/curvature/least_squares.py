@@ -157,7 +157,8 @@ def _implicit_derivative(
         safe = optax.tree.where(is_finite, (x, moved), jax.lax.stop_gradient((x, moved)))
         exact = problem_with(safe[1]).gradient(safe[0])
         changed = problem_with(moved)
-        rough = changed.differences(changed.residuals, x, jnp.abs(x)) @ changed.residuals(x)
+        spans = problem.spans(columns, fixed, jnp.abs(fixed))
+        rough = changed.differences(changed.residuals, x, spans) @ changed.residuals(x)
         return jnp.where(is_finite, exact, rough)
 
     def respond(moved: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -248,7 +248,8 @@ class _ByMatrix(LocalModel):
             return problem.mended(columns, x, self.sizes) @ weights * (units / self.unit)
 
         def by_differences(x: jax.Array) -> jax.Array:
-            return problem.differences(weighted_slopes, x, self.sizes) * units[:, None]
+            spans = problem.spans(self._columns, x, self.sizes)
+            return problem.differences(weighted_slopes, x, spans) * units[:, None]
 
         products = problem.second_derivatives(self.x, units, weights, self.unit)
         if products is None:

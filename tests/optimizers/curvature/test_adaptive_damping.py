@@ -183,6 +183,23 @@ def test_a_ridge_penalty_in_the_gradient_is_minimized_too(x64, design, options):
     np.testing.assert_allclose(jax.jit(jax.vmap(end))(ridges), expected, rtol=1e-7)
 
 
+@pytest.mark.parametrize("ridge", [[100, 5, 5, 5], [1000, 0, 1, 30]])
+def test_a_ridge_of_unequal_strengths(x64, ridge):
+    design = DESIGNS["random"]
+    y = 3 + np.float64(normal(1, len(design)))
+    ridge = np.float64(ridge)
+
+    def residuals(w, _):
+        return design @ w - y
+
+    def loss(w, batch):
+        return fits.half_squares(residuals)(w, batch) + ridge @ w**2 / 2
+
+    w, _, _ = fits.train(ot.gauss_newton(1.0, residuals), loss, jnp.ones(4), lambda t: None, 1000)
+    expected = np.linalg.solve(design.T @ design + np.diag(ridge), y @ design)
+    np.testing.assert_allclose(w, expected, rtol=1e-6)
+
+
 @pytest.mark.parametrize("penalized", [[1, 1], [0, 1]], ids=["both", "one"])
 def test_a_ridge_penalty_on_a_curve(penalized):
     ridge = 0.3 * np.float32(penalized)

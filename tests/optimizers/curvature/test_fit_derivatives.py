@@ -73,6 +73,25 @@ def test_forward_from_an_exact_fit_in_float32():
     np.testing.assert_allclose(jax.jit(jax.jacfwd(line))(jnp.ones(12)), expected, atol=1e-6)
 
 
+def test_a_dose_of_zero_with_a_baseline_near_zero_in_float32():
+    doses = np.float32([0, 0.1, 0.2, 0.3, 0.6, 1, 2, 3, 10, 30])
+
+    def response(w, doses=doses):
+        return w[0] / (1 + (doses / w[1]) ** w[2]) + w[3]
+
+    def potency(y):
+        fit = ot.least_squares(lambda w, y: response(w) - y, jnp.array([1.0, 1, 1, 0]), y)
+        return fit.params[1]
+
+    derivative = jax.jit(jax.grad(potency))
+    for baseline in (1, 1e-2, 1e-4, 0):
+        truth = np.array([5, 2, 0.7, baseline])
+        jacobian = differences(lambda w: response(w, np.float64(doses)), truth)
+        expected = np.linalg.pinv(jacobian)[1]
+        error = derivative(np.float32(response(truth))) - expected
+        assert np.linalg.norm(error) < 5e-3 * np.linalg.norm(expected)
+
+
 def by_a_loop(x):
     return jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] * c[1]), (0, x))[1]
 
