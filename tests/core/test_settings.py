@@ -158,12 +158,18 @@ def test_injected_structure(standard_promotion, function, arguments, name):
 
 
 @each()
-def test_a_checkpoint_survives_schedules_and_masks(row):
+def test_a_run_goes_on_from_its_checkpoint_with_schedules_and_a_mask(row):
     params = tree_for(row)
     changes = {name: optax.constant_schedule(value) for name, value in row.settings.items()}
-    changes |= {"mask": {"w": True, "v": False}} if row.takes("mask") else {}
-    saved = row.build().init(params)
-    restored = serialization.from_bytes(
-        row.build(**changes).init(params), serialization.to_bytes(saved)
-    )
-    chex.assert_trees_all_equal(restored, saved)
+    if row.takes("mask"):
+        changes["mask"] = lambda params: jax.tree.map(lambda _: True, params)
+    old = row.build()
+    new = row.build(**changes)
+    update = jax.jit(old.update)
+    grads = jax.tree.map(jnp.cos, params)
+    _, saved = update(params, old.init(params), params, batch=None)
+    expected, _ = update(grads, saved, params, batch=None)
+
+    restored = serialization.from_bytes(new.init(params), serialization.to_bytes(saved))
+    actual, _ = jax.jit(new.update)(grads, restored, params, batch=None)
+    chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-7)
