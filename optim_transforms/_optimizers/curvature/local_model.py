@@ -208,15 +208,22 @@ class _ByMatrix(LocalModel):
         columns = columns / size[:, None]
         second = second / size[:, None] / size[None]
         units = self._units / size
-        terms = columns * self.residuals[None]
-        gradient = jnp.sum(terms, 1)
-        least_slope = self.problem.eps * jnp.max(jnp.sum(jnp.abs(terms), 1))
+        gradient = jnp.sum(columns * self.residuals[None], 1)
+
+        def sure_slopes(directions: jax.Array, residuals: jax.Array) -> jax.Array:
+            terms = columns * residuals[None]
+            least = self.problem.eps * jnp.max(jnp.sum(jnp.abs(terms), 1))
+            slopes = directions @ jnp.sum(terms, 1)
+            return jnp.where(jnp.abs(slopes) > least * norm(directions), slopes, 0)
 
         def quadratic(is_free: jax.Array) -> Quadratic:
             modes = _modes(columns, second, is_free, self.problem.eps)
-            slopes = modes.directions @ gradient
-            is_sure = jnp.abs(slopes) > least_slope * norm(modes.directions)
-            lengths = jnp.where(is_sure, -slopes / modes.stiffness, 0)
+            slopes = sure_slopes(modes.directions, self.residuals)
+            # The part of the residuals that those slopes would remove can hide a gentler one.
+            sure_step = -(slopes / modes.stiffness) @ modes.directions
+            left = self.residuals + sure_step @ columns
+            slopes = jnp.where(slopes == 0, sure_slopes(modes.directions, left), slopes)
+            lengths = -slopes / modes.stiffness
             reach = divide(modes.singular_vectors @ gradient, modes.singular_values)
             gauss_newton = -divide(reach, modes.singular_values) @ modes.singular_vectors
             lowest = modes.curvatures[0]
