@@ -30,6 +30,7 @@ _OPEN_FRACTION = settings.Domain("in (0, 1)", lambda value: 0 < value < 1)
 # The slope at 0 up to which one pass of float16 serves. One pole has 404. Two have 933, and in one
 # pass they would be off by 10% at rank 1.
 _MOST_GAIN_IN_ONE_PASS = 500
+_FEW_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,8 +135,7 @@ def apply(x: jax.Array, function: Rational, base: Base, half: Half | None = None
     if half is None:
         if x.shape[-2] > x.shape[-1]:
             return apply(x.mT, function, base).mT
-        gram = matmuls.from_bands(matmuls.gram(x))
-        return full(_multiplier(gram, function, base), x)
+        return full(_multiplier(_gram(x), function, base), x)
 
     gain = function.constant + sum(map(operator.truediv, function.weights, function.poles))
     if half.dtype == jnp.bfloat16 or gain > _MOST_GAIN_IN_ONE_PASS:
@@ -144,6 +144,17 @@ def apply(x: jax.Array, function: Rational, base: Base, half: Half | None = None
     # rounding of X to full size.
     diagonal, rest = diagonal_and_rest(_multiplier(half.gram(x), function, base))
     return scale_short_side(diagonal, x) + gain * half.on_short_side(rest / gain, x)
+
+
+def _gram(x: jax.Array) -> jax.Array:
+    """XXᵀ. The inverses magnify the rounding of its sums, and most where X has few rows.
+
+    There it is summed over quarters of the columns, which round less.
+    """
+    if x.shape[-2] > _FEW_ROWS:
+        return matmuls.from_bands(matmuls.gram(x))
+    quarters = jnp.array_split(x, 4, axis=-1)
+    return functools.reduce(operator.add, (full(part, adjoint(part)) for part in quarters))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)  # A GPU and a TPU share a trace.
