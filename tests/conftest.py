@@ -41,7 +41,7 @@ gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every cross product whole")
+    parser.addoption("--full", action="store_true", help="run the slow cases too")
     parser.addoption("--remaining", action="store_true", help="run only what --full adds")
 
 

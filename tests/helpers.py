@@ -12,7 +12,7 @@ import pytest
 
 import optim_transforms as ot
 
-# For a slow case that is no formula, saved state or pitfall, or that repeats another.
+# For a slow case, which plain `pytest` leaves to `--full`. Each formula keeps a quick one.
 FULL = pytest.mark.full
 # The memory kind for a test of `placed`. Older JAX has no offload, and `placed` refuses it there.
 HOST = "pinned_host" if jax.__version_info__ >= (0, 10, 2) else "device"

@@ -266,6 +266,7 @@ def in_equinox(key):
     return eqx.nn.Sequential([eqx.nn.MLP(3, 1, 8, 2, key=key), eqx.nn.Dropout(inference=True)])
 
 
+@FULL
 @pytest.mark.parametrize("make", [in_nnx, in_equinox])
 def test_a_module_with_functions_and_keys_stays_usable(make):
     def error(model, x):
@@ -319,6 +320,7 @@ def test_a_plain_leaf_beside_sharded_ones_and_a_new_function_in_each_model():
     assert compare(init=make, loss=error, learning_rates=[0.5], seeds=1).rows["SGD"].loss < 0.1
 
 
+@FULL
 def test_a_curvature_method_gets_the_whole_module():
     def residuals(model, x):
         return jax.vmap(model)(x)[:, 0] - x[:, 0]

@@ -104,6 +104,7 @@ def test_nnx_optimizer_with_curvature(method):
     assert loss(model) < 1e-9
 
 
+@FULL
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
 def test_normuon_with_nnx_sharding_annotations(kind):
     tx, mesh = ot.normuon(0.1), jax.make_mesh((4,), ("x",), axis_types=(kind,))
@@ -225,6 +226,7 @@ def test_loaders_tell_a_momentum_from_one_with_the_rate_inside(pair, order, tmp_
             checkpointer.restore(tmp_path / "state", target)
 
 
+@FULL
 @pytest.mark.parametrize(
     ("function", "static"),
     [

@@ -12,7 +12,7 @@ import pytest
 import optim_transforms as ot
 from optim_transforms._engine import half_params
 from tests.catalog import BLOCKS, OPTIMIZERS, WRAPPERS, each, tree_for
-from tests.helpers import constant, first_update, ramp, scan
+from tests.helpers import FULL, constant, first_update, ramp, scan
 
 BF16 = jnp.bfloat16
 ONES = jnp.ones(4096, BF16)
@@ -27,6 +27,7 @@ def last_update(tx, grad, steps):
     return np.float64(jax.lax.fori_loop(0, steps, body, (ONES, tx.init(ONES)))[0])
 
 
+@FULL
 @each(lacking="curvature noisy")
 def test_a_long_bfloat16_run_is_the_float32_run_rounded_once(row):
     def last(dtype):

@@ -12,7 +12,7 @@ from flax import nnx, serialization
 
 import optim_transforms as ot
 from tests import saved_runs
-from tests.helpers import all_finite
+from tests.helpers import FULL, all_finite
 from tests.saved_runs import CALLS, FOLDER, NNX_RUNS, REFUSED, RUNS
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -44,6 +44,7 @@ def assert_continues(params, later):
     )
 
 
+@FULL
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in REFUSED])
 def test_a_run_opens_whole_and_goes_on(name):
     run, saved = RUNS[name], read(name)
@@ -62,6 +63,7 @@ def test_a_run_opens_whole_and_goes_on(name):
         assert_continues(params, restored(params, saved["later"]))
 
 
+@FULL
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_call_that_is_refused_now_goes_on_after_the_changelogs_step(name):
     run, saved = RUNS[name], read(name)

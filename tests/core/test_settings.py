@@ -10,7 +10,7 @@ from flax import serialization
 
 import optim_transforms as ot
 from tests.catalog import BLOCKS, OPTIMIZERS, each, loss, model, tree_for
-from tests.helpers import first_update
+from tests.helpers import FULL, first_update
 
 DECAYS = {"momentum", "decay", "b1", "b2", "alpha", "beta1", "beta2"}
 OPTIONAL = {ot.adafactor: ("learning_rate", "clipping_threshold", "weight_decay_rate")}
@@ -157,6 +157,7 @@ def test_injected_structure(standard_promotion, function, arguments, name):
     np.testing.assert_allclose(first_update(tx, params, params), expected, rtol=1e-2)
 
 
+@FULL
 @each()
 def test_a_run_goes_on_from_its_checkpoint_with_schedules_and_a_mask(row):
     params = tree_for(row)

@@ -111,6 +111,7 @@ def test_an_interrupt_in_training_keeps_the_finished_rows(tmp_path):
     assert row.startswith("Sign descent")
 
 
+@FULL
 @pytest.mark.parametrize("name", CONTENDERS)
 def test_each_contender_accepts_its_settings_and_keeps_its_dtypes(name):
     tx, params = CONTENDERS[name].optimizer(400), transformer.init(0, width=32)

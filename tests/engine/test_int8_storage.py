@@ -71,6 +71,7 @@ def test_every_moment_and_momentum_takes_it(build):
     assert explanation.total_bytes == sum(array.nbytes for array in jax.tree.leaves(state))
 
 
+@FULL
 @pytest.mark.parametrize(
     "matrix",
     [ot.Matrix((1,), (0,), 2), ot.Matrix((0,), (1,), (96, 32))],
@@ -94,6 +95,7 @@ def test_what_is_not_quantized():
     assert types(tx.init(params)) == types(ot.sgd(0.1, 0.9).init(params))
 
 
+@FULL
 def test_a_slow_average_forgets():
     ones, tx = jnp.ones(4096), ot.adam(1.0, **BOTH)
     updates = scan(tx, ones, lambda p, t: jnp.where(t < 100, 1, 0.01) * ones, 5000)[2]
@@ -119,6 +121,7 @@ def test_extremes():
         )
 
 
+@FULL
 def test_in_float64_outside_jit_under_vmap_and_grad(x64):
     tx, w = ot.sgd(1.0, 0.9, accumulator_dtype=INT8), normal(0, 4096, dtype=float)
 
@@ -140,6 +143,7 @@ def test_state_and_temporaries():
         assert "xui8>" in step.lower(lowering_platforms=(platform,)).as_text()
 
 
+@FULL
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
 @pytest.mark.parametrize(
     ("shape", "spec", "scales"),
@@ -194,6 +198,7 @@ def test_flax_boxes_go_on_the_codes_alone(standard_promotion):
     )
 
 
+@FULL
 @pytest.mark.parametrize("name", ["adamw", "nesterov", "matrixwise"])
 def test_a_running_state_converts_to_int8_and_back(name):
     wide, narrow = BUILDS[name](None), BUILDS[name](INT8)

@@ -106,6 +106,7 @@ def test_parameters_committed_to_one_device_compile_once():
     assert not compiled
 
 
+@FULL
 @KINDS
 @pytest.mark.parametrize("spec", LAYOUTS.values(), ids=LAYOUTS)
 def test_32_matrices_of_four_shapes_take_at_most_24_collectives(kind, spec):
@@ -152,6 +153,7 @@ def test_stacks_blocks_and_counts_that_do_not_divide(muon, kinds):
     )
 
 
+@FULL
 @KINDS
 def test_a_whole_training_step_under_set_mesh_and_outside_jit(kind):
     params, x, tx = (

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import constant, normal
+from tests.helpers import FULL, constant, normal
 
 BF16 = jnp.bfloat16
 
@@ -26,6 +26,7 @@ def test_bits_differ_between_entries_leaves_buffers_and_steps():
     assert np.abs(correlations - np.eye(len(coins))).max() < 0.035
 
 
+@FULL
 @pytest.mark.parametrize("muon", [ot.muon, ot.adamuon, ot.normuon, ot.adam])
 def test_bfloat16_buffers_are_reproducible_and_close(muon):
     params = {"w": normal(0, 16, 8), "b": normal(1, 8)}

@@ -49,6 +49,7 @@ def test_the_fallback_is_adam_with_the_same_settings_from_the_first_call():
     np.testing.assert_allclose(trained(ours, x, grads)[0], trained(adam, x, grads)[0], rtol=1e-6)
 
 
+@FULL
 @pytest.mark.parametrize("scale", [1.0, 1e20, 1e-20, 0.0])
 def test_the_step_is_bounded_where_the_trajectory_is_not_unique(scale):
     rank_one = normal(0, 12, 6, 1) * normal(1, 12, 1, 9)
@@ -119,6 +120,7 @@ def test_a_long_side_has_no_buffers_and_the_state_moves():
     chex.assert_trees_all_equal(ot.transfer_state(state, tx, x), state)
 
 
+@FULL
 def test_a_derivative_passes_through_the_moments():
     def end(rate):
         return trained(ot.soap(rate, every=2), jnp.zeros((3, 3)), normal(0, 5, 3, 3))[0].sum()
@@ -141,6 +143,7 @@ def test_gradients_too_small_to_square_give_no_step_without_eps():
     assert not np.any(scan(ot.soap(1.0, eps=0), grads[0], lambda p, t: grads[t], 3)[2])
 
 
+@FULL
 @pytest.mark.parametrize(("steps", "noise"), [(2, 0), (6, 1)])
 def test_the_derivative_follows_the_bases(x64, steps, noise):
     start, nudge, weights = (normal(seed, 2, 2, dtype=float) for seed in range(3))

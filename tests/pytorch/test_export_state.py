@@ -78,6 +78,7 @@ def test_muons_round_trip():
     assert relative_error(*(optax.tree.sub(r, start)["hidden"]["kernel"] for r in runs)) < 5e-3
 
 
+@FULL
 @pytest.mark.parametrize("name", ["adamw", "adagrad", "nadam"])
 def test_a_round_trip_with_groups_a_frozen_leaf_and_wrappers(name):
     net, groups = network(), [["2.weight", "0.weight"], ["2.bias", "0.bias"]]

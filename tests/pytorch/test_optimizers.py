@@ -12,7 +12,7 @@ import pytest
 
 import optim_transforms as ot
 from tests import references as ref
-from tests.helpers import first_update, normal, ramp, relative_error, scan
+from tests.helpers import FULL, first_update, normal, ramp, relative_error, scan
 from tests.live_torch import CLASSES, float64, torch  # noqa: F401
 
 SWITCH, DECAY, EPS = [False, True], [0, 0.05], [1e-8, 1e-3]
@@ -190,6 +190,7 @@ def test_a_plain_zero_momentum_keeps_no_buffer():
         assert optax.tree.get(tx.init(jnp.ones(2)), "trace") is None
 
 
+@FULL
 def test_the_library_never_imports_torch_or_a_framework():
     check = "import sys, optim_transforms; print({'torch', 'flax', 'equinox'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"

@@ -36,6 +36,7 @@ BUILDS = {
 EACH = pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)
 
 
+@FULL
 @EACH
 @pytest.mark.parametrize(
     ("shape", "inputs", "outputs", "cuts"),

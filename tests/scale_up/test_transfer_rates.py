@@ -13,7 +13,7 @@ from flax import nnx
 
 import optim_transforms as ot
 from optim_transforms._core import paths
-from tests.helpers import compilations, rows_of
+from tests.helpers import FULL, compilations, rows_of
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -213,6 +213,7 @@ ORTHOGONALIZED = {
 }
 
 
+@FULL
 @pytest.mark.parametrize("optimizer", rows_of(ORTHOGONALIZED, *ORTHOGONALIZED))
 def test_the_spectral_norm_of_a_real_step_keeps_its_proportion(optimizer):
     def proportion(shapes, rates):

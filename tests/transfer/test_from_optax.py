@@ -8,6 +8,7 @@ import pytest
 
 import optim_transforms as ot
 from tests.helpers import (
+    FULL,
     normal,
     ramp,
     random_like,
@@ -26,6 +27,7 @@ PARAMS = {
 FACTORED = {"min_dim_size_to_factor": 3}
 
 
+@FULL
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -66,6 +68,7 @@ def test_buffers_do_not_move_into_another_method(standard_promotion, old, new):
         ot.transfer_state(old.init(PARAMS), new, PARAMS)
 
 
+@FULL
 @pytest.mark.parametrize(
     "build",
     [

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import normal, ramp, rows_of, run
+from tests.helpers import FULL, normal, ramp, rows_of, run
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -34,6 +34,7 @@ def switched(old, new, params=PARAMS, steps=4, **options):
     return run(new, params, GRADS, 3, ot.transfer_state(state, new, params, **options))[:2]
 
 
+@FULL
 @EACH
 def test_into_the_wrappers_and_out(inner):
     expected = run(inner, PARAMS, GRADS, 7)[0]
@@ -52,6 +53,7 @@ def test_a_new_average_begins_at_the_switch():
     )
 
 
+@FULL
 @EACH
 @pytest.mark.parametrize(
     ("old", "new", "equivalent"),

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
-from tests.helpers import HOST, compilations, grid, normal, rows_of, stepper
+from tests.helpers import FULL, HOST, compilations, grid, normal, rows_of, stepper
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -52,6 +52,7 @@ def reshard_by_annotations(optimizer, mesh):
     nnx.update(optimizer, jax.device_put(state, nnx.get_named_sharding(state, mesh)))
 
 
+@FULL
 @pytest.mark.parametrize("inner", rows_of(OPTIMIZERS, "muon", "Optax"))
 @pytest.mark.parametrize("metadata", rows_of(METADATA, *METADATA))
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)

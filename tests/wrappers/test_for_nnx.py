@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
-from tests.helpers import grid, normal, run
+from tests.helpers import FULL, grid, normal, run
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -36,6 +36,7 @@ def arrays(*modules):
     return jax.device_get(jax.tree.leaves(nnx.state(modules)))
 
 
+@FULL
 def test_a_sharded_run_trains_alike_and_resumes_on_another_mesh(tmp_path):
     tx = ot.for_nnx(INNER)
     with jax.set_mesh(grid(AxisType.Auto)), ocp.StandardCheckpointer() as checkpointer:
@@ -66,6 +67,7 @@ def test_a_sharded_run_trains_alike_and_resumes_on_another_mesh(tmp_path):
     chex.assert_trees_all_close(arrays(*resumed), arrays(*plain), atol=1e-5)
 
 
+@FULL
 def test_a_state_moves_in_and_out_and_explain_recommends_it():
     tx = ot.for_nnx(INNER)
     with jax.set_mesh(grid(AxisType.Auto)):

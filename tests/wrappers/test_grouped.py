@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import optim_transforms as ot
 from tests.catalog import FEW, OPTIMIZERS, each, loss, tree_for
 from tests.helpers import (
+    FULL,
     compilations,
     constant,
     first_update,
@@ -100,6 +101,7 @@ def test_a_late_group_is_a_new_optimizer_on_the_runs_schedules(row):
     )
 
 
+@FULL
 @pytest.mark.parametrize(
     "tx",
     [
@@ -146,6 +148,7 @@ def test_routing_and_patterns_are_those_of_the_whole_model():
     )
 
 
+@FULL
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda k: k.name)
 @pytest.mark.parametrize("inner", [ot.muon(0.1), optax.adam(0.1)], ids=["muon", "optax"])
 def test_on_a_mesh_with_one_compilation(standard_promotion, inner, kind):

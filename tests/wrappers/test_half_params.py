@@ -9,7 +9,17 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import all_finite, apply, constant, first_update, normal, scan, stepper, types
+from tests.helpers import (
+    FULL,
+    all_finite,
+    apply,
+    constant,
+    first_update,
+    normal,
+    scan,
+    stepper,
+    types,
+)
 
 BF16 = jnp.bfloat16
 HALVES = pytest.mark.parametrize("dtype", [BF16, jnp.float16])
@@ -149,6 +159,7 @@ def test_a_plain_optimizer_trains(dtype):
     assert moved.mean() == pytest.approx(0.9, abs=1e-3)
 
 
+@FULL
 @pytest.mark.parametrize("name", ROUNDED_ONCE)
 def test_a_step_is_rounded_once_with_the_plain_optimizers_bits(standard_promotion, name):
     tx = ROUNDED_ONCE[name]

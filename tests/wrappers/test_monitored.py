@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import apply, normal, run
+from tests.helpers import FULL, apply, normal, run
 
 
 def figures(tx, params, grads, steps=1):
@@ -53,6 +53,7 @@ def test_a_rounded_step_loses_nothing_and_has_the_norm_from_before(standard_prom
         assert (found["lost_fraction"], found["update_norm"]) == (0, pytest.approx(2e-3))
 
 
+@FULL
 @pytest.mark.parametrize("shape", [(2**25,), (2**23, 4), (2**12, 2**13)])
 def test_more_entries_than_float32_can_count_one_by_one(shape):
     w = jnp.ones(shape).at[: shape[0] // 4].set(0)

@@ -123,6 +123,7 @@ def in_the_first_order(names):
 FIVE = ["accumulate", "guarded", "monitored", "averaged", "grouped"]
 
 
+@FULL
 @pytest.mark.parametrize(
     "order", orders(FIVE, 3, 12)[1:] + orders([*FIVE, "stochastic"], 2, 12)[1:]
 )
@@ -218,6 +219,7 @@ def test_the_optimizer_is_traced_once_for_each_group_and_never_initialized(
     assert calls == {"update": 1 + ("late" in order)}
 
 
+@FULL
 @pytest.mark.parametrize("inner", [ot.adamw(0.1), ot.muon(0.1), ot.soap(0.1)])
 def test_a_gpu_gets_no_more_branches_than_the_optimizer_has(inner):
     params = {"w": jnp.ones((4, 8), jnp.bfloat16), "b": jnp.ones(8)}
@@ -312,9 +314,8 @@ def long_run(*, guard=True, per_leaf=True, host=True):
     return ot.for_nnx(ot.placed(tx, GRADS, memory_kind=HOST) if host else tx)
 
 
-@pytest.mark.parametrize(
-    "option", ["guard", *(pytest.param(each, marks=FULL) for each in ("per_leaf", "host"))]
-)
+@FULL
+@pytest.mark.parametrize("option", ["guard", "per_leaf", "host"])
 def test_a_run_gains_or_loses_a_wrapper_and_the_tools_see_through_it(option):
     both = long_run(), long_run(**{option: False})
     expected = run(both[1], GRADS, GRADS, 9)

@@ -52,6 +52,7 @@ def assert_placed_alike(actual, expected):
         assert a.sharding.is_equivalent_to(b.sharding, a.ndim), (a.shape, a.sharding, b.sharding)
 
 
+@FULL
 @each(*OPTIMIZERS)
 @pytest.mark.parametrize(
     ("kinds", "memory_kind"),

@@ -97,6 +97,7 @@ def test_the_damping_follows_the_share_of_the_predicted_fall_that_came_true(gain
     assert (updates, optax.tree.get(state, "damping")) == pytest.approx((step, damping), rel=1e-5)
 
 
+@FULL
 @EACH
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_it_never_climbs_and_fits_new_data_long_after_it_has_converged(request, build, dtype):
@@ -266,6 +267,7 @@ def test_a_model_may_return_a_tree(x64, solver, named):
     )
 
 
+@FULL
 def test_a_derivative_passes_through_a_step_that_is_taken(x64):
     @jax.jit
     def end(batch):
@@ -286,6 +288,7 @@ def test_the_damping_moves_with_the_state():
     assert optax.tree.get(ot.transfer_state(fixed, tx, w), "damping") == np.float32(1e-3)
 
 
+@FULL
 @pytest.mark.parametrize("name", ["saturation", "rational", "Michaelis-Menten"])
 def test_badly_scaled_fits_reach_scipys_answer_from_every_start(x64, name):
     fit = fits.FITS[name]
@@ -313,7 +316,8 @@ def test_a_poisson_problem(x64):
     assert solve(fits.network(jax.random.key(0), 1, 32, 1)) < 1e-6
 
 
-@pytest.mark.parametrize("size", [pytest.param(16, marks=FULL), 32])
+@FULL
+@pytest.mark.parametrize("size", [16, 32])
 def test_the_docstrings_classifier_does_not_diverge_on_small_batches(size):
     assert '(1.0, logits, "categorical", adaptive=True, loss=loss)' in ot.natural_gradient.__doc__
     data, params = (

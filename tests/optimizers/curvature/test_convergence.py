@@ -91,6 +91,7 @@ def test_a_minimum_at_which_the_jacobian_vanishes(x64, dtype):
     np.testing.assert_allclose(fits.params, 0, atol=1e-6)
 
 
+@FULL
 def test_a_start_at_a_saddle_is_left():
     def residuals(w, xp):
         return w[0] * xp.sin(w[1] * T) - 2 * np.sin(T)
@@ -122,7 +123,8 @@ def poisson(u, xp):
     return xp.diff(xp.pad(u, 1), 2) * (len(u) + 1) ** 2 + 8
 
 
-@pytest.mark.parametrize("max_steps", [4, pytest.param(100, marks=FULL)])
+@FULL
+@pytest.mark.parametrize("max_steps", [4, 100])
 @pytest.mark.parametrize("formula", [poisson, mgh.boundary_value])
 def test_a_large_equation_is_solved_or_is_not_called_converged(formula, max_steps):
     t = mgh.grid(2000)
@@ -146,6 +148,7 @@ def test_second_order_without_the_matrix(formula, start, size):
     np.testing.assert_allclose(np.abs(fit.params), size, atol=1e-3)
 
 
+@FULL
 def test_rounding_that_the_jacobian_does_not_show():
     def residuals(w, xp):
         return (xp.tanh(w[0] * T + w[1]) + 300 * (1 + T)) - (np.tanh(T - 1) + 300 * (1 + T))

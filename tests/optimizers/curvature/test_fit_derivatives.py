@@ -40,7 +40,8 @@ def decay(inputs, *, is_bounded=True):
 POINTS = np.array([[0.1, 1.2, 50, -5], [0.1, 1.2, 2, -5], [0.1, 1.2, 50, 0.9]])
 
 
-@pytest.mark.parametrize("derive", [jax.jacrev, pytest.param(jax.jacfwd, marks=FULL)])
+@FULL
+@pytest.mark.parametrize("derive", [jax.jacrev, jax.jacfwd])
 def test_a_batch_of_derivatives_with_bounds(x64, derive):
     actual = jax.jit(jax.vmap(derive(decay)))(POINTS)
     solve = jax.jit(decay)
@@ -73,6 +74,7 @@ def test_forward_from_an_exact_fit_in_float32():
     np.testing.assert_allclose(jax.jit(jax.jacfwd(line))(jnp.ones(12)), expected, atol=1e-6)
 
 
+@FULL
 def test_a_dose_of_zero_with_a_baseline_near_zero_in_float32():
     doses = np.float32([0, 0.1, 0.2, 0.3, 0.6, 1, 2, 3, 10, 30])
 

@@ -55,6 +55,7 @@ def test_it_gives_scipys_answer_within_bounds(x64, dtype, tolerance):
         assert fit.steps < 25, name
 
 
+@FULL
 def test_bounded_linear_problems_under_vmap_agree_with_an_exact_solver(x64):
     rng = np.random.default_rng(0)
     a = rng.normal(size=(50, 20, 8)) + 3 * rng.normal(size=(50, 20, 1))
@@ -70,6 +71,7 @@ def test_bounded_linear_problems_under_vmap_agree_with_an_exact_solver(x64):
     assert found.steps.max() < 20
 
 
+@FULL
 def test_a_bounded_slope_moves_the_level_and_nothing_outside_is_evaluated():
     seen = []
 
@@ -83,6 +85,7 @@ def test_a_bounded_slope_moves_the_level_and_nothing_outside_is_evaluated():
     assert max(seen) == 2
 
 
+@FULL
 @pytest.mark.parametrize("scaled", ["residuals", 0, 1, "opposite"])
 def test_units_change_nothing_in_float32(scaled):
     def solve(factor):
@@ -102,6 +105,7 @@ def test_units_change_nothing_in_float32(scaled):
     assert np.ptp(found.steps) <= 3
 
 
+@FULL
 @pytest.mark.parametrize(
     ("start", "unit"), [([1, 1e-30, 0], 1), ([0, 0, 0], 1), ([1, 1, 1], 3e-16)]
 )
@@ -115,6 +119,7 @@ def in_a_unit(w, unit):
     return decay(w.at[0].divide(unit), 0)
 
 
+@FULL
 @pytest.mark.parametrize("fit", rows_of(fits.FITS, "rational"))
 def test_it_ends_soon_after_it_arrives_and_only_where_scipy_gains_nothing(x64, fit):
     starts, batch = fit.starts(), fit.data()
@@ -138,6 +143,7 @@ def freudenstein_roth(w, _):
     )
 
 
+@FULL
 @pytest.mark.parametrize(
     ("residuals", "start", "loss"),
     [
@@ -156,6 +162,7 @@ def test_hard_minima(residuals, start, loss):
     assert fit.steps < 100
 
 
+@FULL
 def test_the_floor_of_a_long_valley_is_found():
     years = np.float32(2000 + np.arange(5))
     fit = fit_of(
@@ -171,12 +178,14 @@ def poisson(u, _):
     return jnp.diff(jnp.pad(u, 1), 2) * (len(u) + 1) ** 2 + 8
 
 
-@pytest.mark.parametrize("size", [200, pytest.param(1100, marks=FULL)])
+@FULL
+@pytest.mark.parametrize("size", [200, 1100])
 def test_an_ill_conditioned_system_is_solved_or_says_that_it_is_not(size):
     fit = fit_of(poisson, jnp.zeros(size))
     assert fit.converged == (abs(fit.params.max() - 1) < 0.01) == (size == 200)
 
 
+@FULL
 def test_a_large_residual_or_parameter_does_not_hide_the_others():
     def solve(weight, level, constant):
         def residuals(w, _):
@@ -195,6 +204,7 @@ def test_a_root_whose_derivative_is_infinite_at_the_bound():
     assert (fit.converged, float(fit.params)) == (True, pytest.approx(0.01))
 
 
+@FULL
 @pytest.mark.parametrize(
     ("residuals", "options"),
     [
@@ -221,6 +231,7 @@ def test_more_parameters_than_the_dense_solver_takes(rows):
     assert fit.loss < 1e-10 * jnp.sum(target**2)
 
 
+@FULL
 def test_complex_and_half_precision_leaves_and_a_function():
     def residuals(w, _):
         return [w["z"] - (1 + 2j), w["f"](w["h"]) - 3]
@@ -243,6 +254,7 @@ def through_custom_vjp(w, _):
     return jax.jit(opaque_exp)(w[0] * X) * w[1] - 2 * jnp.exp(-X)
 
 
+@FULL
 @pytest.mark.parametrize(
     "build", [ot.gauss_newton, functools.partial(ot.natural_gradient, likelihood="gaussian")]
 )

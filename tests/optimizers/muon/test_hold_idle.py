@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import by_names, normal, run, scan, stepper, types
+from tests.helpers import FULL, by_names, normal, run, scan, stepper, types
 
 FAMILY = pytest.mark.parametrize("build", [ot.muon, ot.adamuon, ot.normuon])
 
@@ -65,6 +65,7 @@ def test_the_idle_test_keeps_the_bits_and_takes_no_memory():
     assert temporaries[0] - temporaries[1] < params[0].nbytes / 20
 
 
+@FULL
 @pytest.mark.parametrize("build", [ot.muon, ot.adamuon, ot.normuon, ot.soap])
 def test_a_mask_for_the_whole_model_picks_the_matrices_that_decay(build):
     params = {"up": jnp.ones((2, 3)), "down": jnp.ones((3, 2)), "head": jnp.ones((2, 5))}

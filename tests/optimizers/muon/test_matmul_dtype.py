@@ -103,17 +103,17 @@ def test_zero_nan_and_the_derivative(dtype, form):
     assert np.isnan(in_half(g.at[0, 0].set(np.nan))[0])
 
 
-FULL, FLOAT16, BFLOAT16 = ("f32", "HIGHEST"), ("f16", "DEFAULT"), ("bf16", "DEFAULT")
+FLOAT32, FLOAT16, BFLOAT16 = ("f32", "HIGHEST"), ("f16", "DEFAULT"), ("bf16", "DEFAULT")
 
 
 @pytest.mark.parametrize(
     ("platform", "dtype", "expected"),
     [
-        ("cpu", None, FULL),
+        ("cpu", None, FLOAT32),
         ("cuda", None, FLOAT16),
         ("tpu", None, BFLOAT16),
-        ("cuda", jnp.float32, FULL),
-        ("tpu", jnp.float32, FULL),
+        ("cuda", jnp.float32, FLOAT32),
+        ("tpu", jnp.float32, FLOAT32),
         ("cpu", jnp.float16, FLOAT16),
         ("tpu", jnp.float16, ("f32", "HIGH")),
         ("cuda", jnp.bfloat16, BFLOAT16),
@@ -123,7 +123,7 @@ def test_each_platform_gets_its_format(platform, dtype, expected):
     assert products(ot.orthogonalize(matmul_dtype=dtype), platform) == {expected}
     if platform != "cpu":
         tx = ot.orthogonalize(coefficients=ot.zolotarev(), matmul_dtype=dtype)
-        assert products(tx, platform) == {expected, FULL}
+        assert products(tx, platform) == {expected, FLOAT32}
 
 
 @pytest.mark.parametrize("muon", [ot.muon, ot.adamuon, ot.normuon])
@@ -145,7 +145,7 @@ def test_float64_and_complex_keep_full_precision(x64, dtype, name):
     "table", [[(100.0, 0, 0), (0.01, 0, 0)], [(1e-6, 0, 0), (1e6, -1e17, 0)], [(1.0, 5000, -5000)]]
 )
 def test_a_table_that_leaves_float16s_range_gets_float32(table):
-    assert products(ot.orthogonalize(coefficients=table), "cuda") == {FULL}
+    assert products(ot.orthogonalize(coefficients=table), "cuda") == {FLOAT32}
 
 
 def test_the_usual_tables_suit_float16_and_restart_where_they_must():
@@ -167,6 +167,7 @@ def test_another_format_is_refused(dtype):
         ot.muon(0.1, matmul_dtype=dtype)
 
 
+@FULL
 @pytest.mark.parametrize(("platform", "cost", "share"), [("cuda", 2, 0.36), ("tpu", 1, 0.9)])
 def test_the_matrix_work_is_a_share_of_optaxs(standard_promotion, platform, cost, share):
     with jax.default_matmul_precision(None):

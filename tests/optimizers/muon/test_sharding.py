@@ -133,6 +133,7 @@ def test_a_stack_that_is_dealt_out_does_not_move(kind, side):
     assert compile_step(ot.muon(0.1, matrices=EVERY_MATRIX), params).collectives == 0
 
 
+@FULL
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_results_travel_back_in_16_bits_and_their_derivatives_do_not(kind):
     tx = by_names(ot.orthogonalize, coefficients=ROW, matmul_dtype=jnp.float16)

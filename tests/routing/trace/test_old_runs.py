@@ -7,6 +7,7 @@ import pytest
 from flax import serialization
 
 import optim_transforms as ot
+from tests.helpers import FULL
 from tests.routing.trace import old_runs
 from tests.routing.trace.old_table import old_table
 
@@ -24,6 +25,7 @@ def restored(tx, run):
     return serialization.from_state_dict(target, run["state"])
 
 
+@FULL
 @EACH
 def test_a_run_with_a_saved_table_takes_the_steps_that_it_took(name):
     run, table = read(name)
