@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import optim_transforms as ot
 from tests import references as ref
 from tests import user_optimizers as users
-from tests.helpers import constant, first_update, normal, ramp, scan, take
+from tests.helpers import FULL, constant, first_update, normal, ramp, scan, take
 
 RATE = ramp(0.02, 0.002)
 ROWS = ot.Buffer(squares=True, shape=lambda shape: (*shape[:-1], 1) if len(shape) > 1 else None)
@@ -66,6 +66,7 @@ def test_a_rule_gets_what_it_names_and_keeps_its_own_defaults():
         tx.update(x, state)
 
 
+@FULL
 def test_the_key_depends_on_the_seed_the_path_the_step_and_the_matrix():
     def draws(block, seed):
         params = {"a": {"kernel": jnp.ones((2, 1, 1))}, "b": {"kernel": jnp.ones((2, 1, 1))}}

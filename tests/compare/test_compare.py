@@ -226,6 +226,7 @@ SECOND_ORDER = {
 }
 
 
+@FULL
 @pytest.mark.parametrize("build", rows_of(SECOND_ORDER, *SECOND_ORDER))
 def test_curvature_methods_and_line_searches(build):
     options = {"batches": lambda seed: [next(batches(seed))] * 20, "learning_rates": [1.0]}
@@ -286,7 +287,8 @@ def test_a_module_with_functions_and_keys_stays_usable(make):
     assert error(model, x) == before
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=FULL)])
+@FULL
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_parameters_stay_so(kind):
     rows, seen = NamedSharding(grid(kind), P(None, "x")), []
 

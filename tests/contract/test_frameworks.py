@@ -180,6 +180,7 @@ def test_trains_inside_optax_as_it_does_alone(combine, name):
     assert jnp.linalg.norm(inside) < 0.9 * jnp.linalg.norm(params["w"])
 
 
+@FULL
 @pytest.mark.parametrize(
     "function",
     [ot.sgd, ot.rmsprop, ot.adamw, ot.nesterov, ot.adamuon, ot.pytorch.sgd, ot.pytorch.rmsprop],

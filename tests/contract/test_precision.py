@@ -53,6 +53,7 @@ def test_bfloat16_adam_keeps_a_unit_step(adam):
     np.testing.assert_array_equal(last_update(adam(1.0), lambda t: 1, 5000), -1)
 
 
+@FULL
 @pytest.mark.parametrize("adam", ADAMS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 0.005), (BF16, 0.03)])
 def test_bfloat16_adam_forgets_large_gradients(adam, dtype, tolerance):
@@ -68,6 +69,7 @@ def test_bfloat16_adagrad_keeps_summing(adagrad):
     )
 
 
+@FULL
 @pytest.mark.parametrize(
     "tx",
     [

@@ -9,7 +9,7 @@ import pytest
 
 import optim_transforms as ot
 from tests.catalog import BLOCKS, OPTIMIZERS, each, tree_for
-from tests.helpers import all_finite, constant, first_update, normal, scan
+from tests.helpers import FULL, all_finite, constant, first_update, normal, scan
 
 MUONS = [ot.muon, ot.adamuon, ot.normuon]
 
@@ -51,6 +51,7 @@ def test_zero_eps_and_zero_gradient(row):
     chex.assert_trees_all_equal(first_update(row.build(**off), zeros, zeros), zeros)
 
 
+@FULL
 @pytest.mark.parametrize("rmsprop", [ot.rmsprop, ot.pytorch.rmsprop])
 def test_centered_rmsprop_on_constant_gradients(rmsprop):
     tx, grads = rmsprop(1.0, 0.9, centered=True), jnp.linspace(0.5, 100, 64)
@@ -98,6 +99,7 @@ def test_derivative_by_the_rate_at_a_zero_gradient(x64, row):
     assert jax.grad(loss)(0.1) == pytest.approx(float(expected), rel=1e-6)
 
 
+@FULL
 @each(having="global")
 def test_derivative_at_a_zero_matrix(row):
     zeros = jnp.zeros((3, 4))

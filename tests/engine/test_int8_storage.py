@@ -213,6 +213,7 @@ def test_a_running_state_converts_to_int8_and_back(name):
         chex.assert_trees_all_equal(ot.actual_params(small, params), ot.actual_params(back, params))
 
 
+@FULL
 def test_it_moves_to_and_from_pytorchs_state_dict():
     tx, groups = ot.adamw(0.1, **BOTH), [{"params": [0, 1], "amsgrad": False}]
     params, state, _ = run(tx, W, W, 3)
@@ -249,6 +250,7 @@ def _own_adam(g, mu, nu, step, store):
     return mu / (1 - 0.9 ** (step + 1)) / jnp.sqrt(nu / (1 - 0.95 ** (step + 1)))
 
 
+@FULL
 @pytest.mark.parametrize(
     "tx",
     [

@@ -264,6 +264,7 @@ def test_a_transfer_keeps_the_out_shardings_of_a_jitted_init():
     assert_sharded_alike(ot.transfer_state(adam.init(params), tx, params), tx.init(params))
 
 
+@FULL
 @pytest.mark.parametrize("name", ["soap", "normuon", "adafactor"])
 def test_buffers_of_their_own_shapes_vary_inside_shard_map(name):
     tx, stack = OPTIMIZERS[name].build(), normal(0, 4, 3, 3)

@@ -121,6 +121,7 @@ def test_complex_parameters_split_and_joined(name):
     np.testing.assert_allclose(torch.cat(tensors), run(tx, moved, z, 1, state)[0], atol=1e-12)
 
 
+@FULL
 @pytest.mark.parametrize(("start", "steps"), [(3, [2, 2, 5, 5]), (9, [5, 5])])
 def test_a_late_leaf_has_its_own_step_or_no_entry(start, steps):
     net, tx = (

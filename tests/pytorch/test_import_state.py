@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import optim_transforms as ot
-from tests.helpers import first_update, relative_error, scan
+from tests.helpers import FULL, first_update, relative_error, scan
 from tests.live_torch import CLASSES, float64, torch  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -88,6 +88,7 @@ def test_resumes_step_for_step(name, options):
     chex.assert_trees_all_close(*runs, rtol=0, atol=1e-9)
 
 
+@FULL
 @pytest.mark.parametrize("name", ["adamw", "nadam"])
 def test_resumes_in_the_middle_of_one_cycle_from_numpy_arrays(name):
     net, cycle = network(), ot.pytorch.one_cycle(0.02, 100)

@@ -11,7 +11,7 @@ import optim_transforms as ot
 from optim_transforms._inspect import state_tree
 from optim_transforms._transfer import match, quantities, read
 from tests.catalog import OPTIMIZERS
-from tests.helpers import grid, normal, run
+from tests.helpers import FULL, grid, normal, run
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -98,6 +98,7 @@ def test_from_optax_muon_needs_a_fallback_with_the_old_decays(old, discard):
     np.testing.assert_allclose(np.abs(updates["bias"]), 1, rtol=1e-4)
 
 
+@FULL
 @pytest.mark.parametrize(
     ("saved", "asked"),
     [(None, jnp.bfloat16), (jnp.bfloat16, None), (None, jnp.int8), (jnp.int8, jnp.bfloat16)],

@@ -73,6 +73,7 @@ def test_a_change_of_groups_is_the_run_that_planned_it(inner, old, new, equivale
         chex.assert_trees_all_close(*(optax.tree.get(s, name) for s in (state, planned)), atol=1e-6)
 
 
+@FULL
 @EACH
 def test_the_run_goes_on_when_every_trained_leaf_changes(inner):
     old, new = ot.grouped(inner, frozen="[bc]"), ot.grouped(inner, frozen="a", starts={"*": 5})

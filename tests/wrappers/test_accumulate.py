@@ -7,7 +7,7 @@ import pytest
 
 import optim_transforms as ot
 from tests import references as ref
-from tests.helpers import all_finite, constant, normal, ramp, scan, take, types
+from tests.helpers import FULL, all_finite, constant, normal, ramp, scan, take, types
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,7 @@ def test_recovers_from_a_nan_micro_batch(tx, steps_taken):
     np.testing.assert_allclose(x, -0.1 * steps_taken, rtol=1e-5)
 
 
+@FULL
 def test_a_curvature_method_sees_the_last_batch():
     inner, w = ot.natural_gradient(1.0, lambda w, x: x @ w, "gaussian"), jnp.ones(2)
     tx, batches = ot.accumulate(inner, 2), normal(0, 2, 5, 2)

@@ -287,6 +287,7 @@ def test_around_a_line_search(standard_promotion):
 PAIR = {"a": jnp.ones(1), "b": jnp.ones(1)}
 
 
+@FULL
 @pytest.mark.parametrize(
     ("wrap", "inner", "extra"),
     [

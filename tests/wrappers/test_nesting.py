@@ -271,6 +271,7 @@ def test_a_description_travels_on_a_transformation_and_not_through_replace():
     assert steps_of(ot.guarded(tx._replace(update=negated)), [1, 3])[0] == [0, 2]
 
 
+@FULL
 @pytest.mark.parametrize("inner", [ot.adamw(0.1), ot.muon(0.1), optax.adamw(0.1)])
 @pytest.mark.parametrize("rounding", [ot.compensated, ot.stochastically_rounded])
 def test_lora_costs_state_and_temporaries_for_the_trained_values_alone(

@@ -192,6 +192,7 @@ def test_shapes_on_an_abstract_mesh_need_set_mesh():
             tool(tx, params)
 
 
+@FULL
 def test_a_checkpoint_is_restored_on_another_mesh(tmp_path):
     inner, params = ot.guarded(ot.monitored(OPTIMIZERS["int8"], per_leaf=True)), on(line(AUTO))
     tx = ot.placed(inner, params, shard_over="x")
@@ -224,6 +225,7 @@ def test_bad_input():
             call()
 
 
+@FULL
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_a_wrapper_around_placed_has_its_buffers_placed_too(kind):
     params = on(line(kind))

@@ -218,6 +218,7 @@ def test_a_ridge_penalty_on_a_curve(penalized):
     np.testing.assert_allclose(w, expected.x, rtol=1e-4)
 
 
+@FULL
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_the_units_of_the_residuals_hardly_matter_in_float32(solver):
     def residuals(w, unit):

@@ -101,6 +101,7 @@ def test_a_start_at_a_saddle_is_left():
     np.testing.assert_allclose(np.abs(fit.params), [2, 1], rtol=1e-5)
 
 
+@FULL
 def test_a_saddle_on_a_bound_is_left():
     def residuals(w, xp):
         return w[0] * T + xp.exp(-w[1] * T) - (0.5 * T + np.exp(-2 * T) + WIGGLE)
@@ -170,6 +171,7 @@ def test_a_dose_of_zero():
     np.testing.assert_allclose(fit.params, by_scipy(dose_response, [1, 1, 0.7]).x, rtol=1e-4)
 
 
+@FULL
 def test_a_root_from_zero_and_held_at_zero():
     y = 0.5 * T + np.sqrt(2 * T) + WIGGLE
 
@@ -200,6 +202,7 @@ def test_a_tall_problem_is_solved_like_a_short_one():
     assert float(fit.loss) == pytest.approx(least, rel=1e-3)
 
 
+@FULL
 def test_a_running_statistic_is_held():
     class Model(nnx.Module):
         def __init__(self):

@@ -199,6 +199,7 @@ def test_a_large_residual_or_parameter_does_not_hide_the_others():
     assert found.converged.all()
 
 
+@FULL
 def test_a_root_whose_derivative_is_infinite_at_the_bound():
     fit = fit_of(lambda w, _: jnp.sqrt(w) - 0.1, 9.0, bounds=(0, np.inf))
     assert (fit.converged, float(fit.params)) == (True, pytest.approx(0.01))
@@ -222,7 +223,8 @@ def test_what_is_no_convergence(residuals, options):
     assert fit.steps <= options.get("max_steps", 100)
 
 
-@pytest.mark.parametrize("rows", [40, pytest.param(2400, marks=FULL)])
+@FULL
+@pytest.mark.parametrize("rows", [40, 2400])
 def test_more_parameters_than_the_dense_solver_takes(rows):
     a, units = normal(0, rows, 1100), 10 ** normal(1, 1100)
     target = jnp.tanh(a @ normal(2, 1100) / 100)

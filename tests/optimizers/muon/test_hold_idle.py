@@ -53,6 +53,7 @@ def test_after_one_gradient_the_weights_stay(build):
     np.testing.assert_array_equal(updates[1:], 0)
 
 
+@FULL
 def test_the_idle_test_keeps_the_bits_and_takes_no_memory():
     params = [normal(seed, 256, 512) for seed in range(6)]
     steps, temporaries = [], []

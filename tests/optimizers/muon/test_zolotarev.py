@@ -10,7 +10,7 @@ import pytest
 import optim_transforms as ot
 from optim_transforms._optimizers.muon import zolotarev
 from tests import references as ref
-from tests.helpers import first_update, normal, relative_error
+from tests.helpers import FULL, first_update, normal, relative_error
 from tests.spectra import error_on_ones, worst_error
 
 # The constant, the weights and the poles for lower = 1e-3, and the image of [1e-3, 1].
@@ -72,6 +72,7 @@ def test_float64_and_complex_are_the_svd(x64, poles, lower, dtype):
     assert relative_error(first_update(tx, g, g), expected) < 1e-9
 
 
+@FULL
 def test_scale_zero_nan_and_the_derivative_through_the_halving(x64):
     tx = ot.orthogonalize(coefficients=ot.zolotarev(), matrices={"": ot.Matrix((1,), (2,))})
     g, nudge = (np.asarray(normal(i, 17, 20, dtype=np.float64)) for i in (0, 1))
