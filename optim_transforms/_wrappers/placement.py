@@ -90,7 +90,8 @@ def _placed(
             return moved(inner.init(paths.replace_leaves(params, arrays)), targets)
 
         # Under jit no device ever holds a whole buffer.
-        state = moved(jax.jit(new_state, keep_unused=True)(arrays), targets)
+        state = jax.jit(new_state, keep_unused=True)(arrays)
+        state = moved(jax.tree.map(_movable, state), targets)
         return annotated(state, of_buffers)
 
     def update(
@@ -120,6 +121,13 @@ def _placed(
         return paths.replace_leaves(outputs, steps), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _movable(array: jax.Array) -> jax.Array:
+    """`array`, in a layout that a trainer's own `device_put` can take out of host memory."""
+    if isinstance(array, jax.core.Tracer):
+        return array
+    return jax.device_put(sharding.fetched(array), array.sharding)
 
 
 def _split(array: Any, name: str) -> Sharding:
