@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optim_transforms as ot
-from tests.helpers import FULL, compilations, grid, rows_of
+from tests.helpers import FULL, compilations, grid
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -227,7 +227,7 @@ SECOND_ORDER = {
 
 
 @FULL
-@pytest.mark.parametrize("build", rows_of(SECOND_ORDER, *SECOND_ORDER))
+@pytest.mark.parametrize("build", SECOND_ORDER.values(), ids=SECOND_ORDER)
 def test_curvature_methods_and_line_searches(build):
     options = {"batches": lambda seed: [next(batches(seed))] * 20, "learning_rates": [1.0]}
     assert compare({"": build}, seeds=1, **options).rows[""].loss < 1e-6

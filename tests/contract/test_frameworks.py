@@ -53,7 +53,7 @@ def copy_loss(logits, tokens):
 
 
 @FULL
-@pytest.mark.parametrize("tx", rows_of(TRAINERS, "normuon"))
+@pytest.mark.parametrize("tx", TRAINERS.values(), ids=TRAINERS)
 def test_linen_train_state(tx):
     model, tokens = models.LinenTransformer(scan=True), models.tokens()
     params = jax.jit(model.init)(jax.random.key(0), tokens)

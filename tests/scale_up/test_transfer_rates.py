@@ -214,7 +214,7 @@ ORTHOGONALIZED = {
 
 
 @FULL
-@pytest.mark.parametrize("optimizer", rows_of(ORTHOGONALIZED, *ORTHOGONALIZED))
+@pytest.mark.parametrize("optimizer", ORTHOGONALIZED.values(), ids=ORTHOGONALIZED)
 def test_the_spectral_norm_of_a_real_step_keeps_its_proportion(optimizer):
     def proportion(shapes, rates):
         """For a gradient whose singular values are all equal, and whose entries are all ±1."""

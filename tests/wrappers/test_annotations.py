@@ -53,8 +53,8 @@ def reshard_by_annotations(optimizer, mesh):
 
 
 @FULL
-@pytest.mark.parametrize("inner", rows_of(OPTIMIZERS, "muon", "Optax"))
-@pytest.mark.parametrize("metadata", rows_of(METADATA, *METADATA))
+@pytest.mark.parametrize("inner", OPTIMIZERS.values(), ids=OPTIMIZERS)
+@pytest.mark.parametrize("metadata", METADATA.values(), ids=METADATA)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
 def test_a_device_holds_its_share_throughout(inner, metadata, kind):
     split = {((8, 8), (2, 4)), ((8,), (4,))}

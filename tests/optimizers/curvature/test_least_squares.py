@@ -9,7 +9,7 @@ import scipy.optimize
 
 import optim_transforms as ot
 from benchmarks import fits
-from tests.helpers import FULL, first_update, normal, rows_of
+from tests.helpers import FULL, first_update, normal
 
 X = np.linspace(0, 1, 30, dtype=np.float32)
 NOISE = np.random.default_rng(0).normal(0, 0.01, 30).astype(np.float32)
@@ -120,7 +120,7 @@ def in_a_unit(w, unit):
 
 
 @FULL
-@pytest.mark.parametrize("fit", rows_of(fits.FITS, "rational"))
+@pytest.mark.parametrize("fit", fits.FITS.values(), ids=fits.FITS)
 def test_it_ends_soon_after_it_arrives_and_only_where_scipy_gains_nothing(x64, fit):
     starts, batch = fit.starts(), fit.data()
     solve = jax.jit(jax.vmap(lambda w, n: ot.least_squares(fit.residuals, w, batch, max_steps=n)))
