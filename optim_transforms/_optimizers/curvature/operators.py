@@ -11,6 +11,7 @@ import optax
 from optim_transforms._core import dtypes
 from optim_transforms._core.types import Batch, DType, PyTree, Scalar
 from optim_transforms._engine import leaves
+from optim_transforms._numerics.elementwise import divide
 from optim_transforms._optimizers.curvature import likelihoods, solvers, vectors
 from optim_transforms._optimizers.curvature.jacobian import Linear, formed, linearize
 from optim_transforms._optimizers.curvature.vectors import Vector
@@ -23,6 +24,8 @@ _AUTO_ENTRIES = 2**24
 _MOST_ENTRIES = 2**30
 # Vectors whose cosine is above this differ only by a factor and by their rounding.
 _PARALLEL = 0.999
+# One reading of a gradient replaces another that fits this many times worse.
+_PLAINLY = 10
 _IDENTITY = likelihoods.Metric(lambda z: z, lambda z: z)
 
 
@@ -80,7 +83,7 @@ def gauss_newton(residuals: Callable[[Vector], PyTree], point: Vector, solver: s
     whole = None if linear.columns is None else linear.columns @ linear.columns.T
 
     def rescale(g: Vector) -> Vector:
-        """Jᵀr in place of any multiple of it, such as the gradient of the mean."""
+        """The gradient of ½‖r‖² and any ridge, from that of a multiple, such as the mean."""
         own = linear.pull(linear.outputs)
         factor = vectors.norm(g) / vectors.norm(own)
         count = optax.tree.size(linear.outputs)
@@ -88,9 +91,29 @@ def gauss_newton(residuals: Callable[[Vector], PyTree], point: Vector, solver: s
         is_sum_or_mean = jnp.any(jnp.abs(factor - usual) < 0.01 * usual)
         # A ridge penalty can leave g parallel too. It shows in a difference along the parameters.
         has_ridge = _is_parallel(optax.tree.sub(g, own), point)
-        return optax.tree.where(_is_parallel(g, own) & (is_sum_or_mean | ~has_ridge), own, g)
+        is_multiple = _is_parallel(g, own) & (is_sum_or_mean | ~has_ridge)
+        with_ridge = optax.tree.scale(1 / _factor_beside_ridge(g, own, point, usual), g)
+        return optax.tree.where(is_multiple, own, with_ridge)
 
     return gram(linear)._replace(linear=linear, whole=whole, rescale=rescale)
+
+
+def _factor_beside_ridge(g: Vector, own: Vector, point: Vector, usual: jax.Array) -> jax.Array:
+    """The c among `usual` for which g/c is `own` plus the gradient of a ridge, or else 1."""
+
+    def misfit(factor: Scalar) -> jax.Array:
+        extra = optax.tree.sub(optax.tree.scale(1 / factor, g), own)
+        unit, peak = vectors.unit_peak(extra)
+        strength = jnp.maximum(divide(vectors.dot(unit, unit), vectors.dot(unit, point)), 0)
+        # The penalty may spare some entries, such as biases.
+        errors = [
+            jnp.minimum(jnp.abs(e), jnp.abs(e - strength * x))
+            for e, x in zip(unit, point, strict=True)
+        ]
+        return peak * vectors.norm(errors)
+
+    misfits = jnp.stack([misfit(factor) for factor in usual])
+    return jnp.where(_PLAINLY * jnp.min(misfits) < misfit(1), usual[jnp.argmin(misfits)], 1)
 
 
 def _is_parallel(x: Vector, y: Vector) -> jax.Array:

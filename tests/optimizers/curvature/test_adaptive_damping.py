@@ -184,6 +184,30 @@ def test_a_ridge_penalty_in_the_gradient_is_minimized_too(x64, design, options):
     np.testing.assert_allclose(jax.jit(jax.vmap(end))(ridges), expected, rtol=1e-7)
 
 
+@pytest.mark.parametrize("penalized", [[1, 1, 1], [1, 1, 0]], ids=["all", "offset spared"])
+def test_a_ridge_beside_the_sum_or_the_mean_of_the_squares(penalized):
+    t = np.linspace(0, 3, 200, dtype=np.float32)
+    y = 2 * np.exp(-1.3 * t) + 0.5 + 0.05 * np.float32(normal(0, len(t)))
+    weights = np.sqrt(2 * np.float32(penalized))
+
+    def errors(w, xp):
+        return w[0] * xp.exp(-w[1] * t) + w[2] - y
+
+    def with_penalty(w, xp):
+        return xp.concatenate([errors(w, xp), weights * w])
+
+    def end(factor):
+        def loss(w, _):
+            return factor * jnp.sum(with_penalty(w, jnp) ** 2) / 2
+
+        tx = ot.gauss_newton(1.0, lambda w, _: errors(w, jnp))
+        return fits.train(tx, loss, jnp.ones(3), lambda t: None, 30)[0]
+
+    ends = jax.jit(jax.vmap(end))(np.float32([1, 2, 1 / len(t), 2 / len(t)]))
+    expected = scipy.optimize.least_squares(with_penalty, np.ones(3), args=[np], ftol=1e-15).x
+    np.testing.assert_allclose(ends, np.broadcast_to(expected, ends.shape), rtol=1e-4)
+
+
 @pytest.mark.parametrize("ridge", [[100, 5, 5, 5], [1000, 0, 1, 30]])
 def test_a_ridge_of_unequal_strengths(x64, ridge):
     design = DESIGNS["random"]
