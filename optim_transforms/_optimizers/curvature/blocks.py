@@ -14,7 +14,7 @@ from optim_transforms._core.types import Extra, PyTree, Transformation
 from optim_transforms._engine import leaves, protocol
 from optim_transforms._numerics import elementwise
 from optim_transforms._numerics.elementwise import divide
-from optim_transforms._optimizers.curvature import operators, solvers, system, vectors
+from optim_transforms._optimizers.curvature import operators, ridge, solvers, system, vectors
 from optim_transforms._optimizers.curvature.system import Method, Model, System
 from optim_transforms._optimizers.curvature.vectors import Vector
 
@@ -246,7 +246,7 @@ def _penalty_in(here: System) -> _Penalty:
     return _Penalty(
         gradient=extra,
         strengths=[of_ridge(divide(g, x)) for g, x in zip(extra, here.point, strict=True)],
-        curvature=of_ridge(peak * divide(vectors.dot(unit, unit), pull)),
+        curvature=of_ridge(peak * ridge.strength(unit, here.point)),
     )
 
 
